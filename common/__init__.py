@@ -1,0 +1,29 @@
+"""All that GPT-2 and Qwen3 share: the config, the decoder's skeleton, the caches and the generation loop."""
+
+import importlib
+from types import ModuleType
+
+from common.attention import copied_attention, grouped_attention, merge_heads, split_heads, textbook_attention
+from common.cache import Cache, KVCache, LayerCache, StaticCache
+from common.checkpoint import load, save
+from common.config import Config
+from common.decoder import Block, Decoder
+from common.errors import ContextError, LabError
+from common.generation import generate, prefill, stream
+from common.hub import generation_defaults
+from common.sampling import Sampler
+from common.step import Position, Step
+from common.tokenizer import TextStream, Tokenizer
+
+__all__ = [
+    "Block", "Cache", "Config", "ContextError", "Decoder", "KVCache", "LabError", "LayerCache", "Position", "Sampler",
+    "StaticCache", "Step", "TextStream", "Tokenizer", "copied_attention", "generate", "generation_defaults",
+    "grouped_attention", "load", "merge_heads", "prefill", "save", "split_heads", "stream", "textbook_attention",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`common.fast` loads on first use, so that the model files never depend on it."""
+    if name == "fast":
+        return importlib.import_module("common.fast")
+    raise AttributeError(f"module 'common' has no attribute {name!r}")

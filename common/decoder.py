@@ -1,0 +1,133 @@
+"""The skeleton that both families share. Every part in it comes from a slot of the Config."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from common.attention import Kernel, grouped_attention
+from common.cache import Cache, LayerCache, StaticCache
+from common.config import Config
+from common.errors import ContextError, LabError
+from common.step import Position, Step, causal_mask, positions
+
+INIT_STD = 0.02  # both families were trained from this
+
+
+class Block(nn.Module):
+    """Attention moves information between tokens; the FFN works on each token alone. Both add to x."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.norm1 = cfg.norm(cfg.emb_dim, cfg.norm_eps)
+        self.att = cfg.attention(cfg)
+        self.norm2 = cfg.norm(cfg.emb_dim, cfg.norm_eps)
+        self.ff = cfg.ffn(cfg)
+        self.drop = nn.Dropout(cfg.drop_rate)
+
+    def forward(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+        x = x + self.drop(self.att(self.norm1(x), step, cache))  # [batch, tokens, emb_dim]
+        return x + self.drop(self.ff(self.norm2(x)))
+
+
+class Decoder(nn.Module):
+    """Token ids [batch, tokens] -> logits [batch, tokens, vocab]."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.kernel: Kernel = grouped_attention
+        self.tok_emb = nn.Embedding(cfg.vocab_size, cfg.emb_dim)
+        self.pos_emb = cast(Position, cfg.position(cfg))
+        self.drop = nn.Dropout(cfg.drop_rate)
+        self.trf_blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
+        self.final_norm = cfg.norm(cfg.emb_dim, cfg.norm_eps)
+        self.out_head = nn.Linear(cfg.emb_dim, cfg.vocab_size, bias=False)
+        if cfg.tie_embeddings:
+            self.out_head.weight = self.tok_emb.weight
+        self.init_weights()
+
+    def forward(
+        self, in_idx: Tensor, cache: Cache | None = None, *, pad: Tensor | None = None, last_only: bool = False
+    ) -> Tensor:
+        """Check the limits, advance the cache, and run.
+
+        `pad` [batch] counts the padding tokens at the start of each row; a cache remembers it.
+        `last_only` gives the last token's logits alone, which is all that generation needs.
+        """
+        start = 0 if cache is None else cache.length
+        self._check(in_idx, cache, start)
+        batch, tokens = in_idx.shape
+        if cache is not None:
+            cache.advance(batch, tokens)
+            pad = cache.pad = pad if start == 0 else cache.pad
+        slots = torch.arange(start, start + tokens, device=in_idx.device)
+        return self.run(in_idx, slots, start + tokens, pad, cache, last_only)
+
+    def run(
+        self, ids: Tensor, slots: Tensor, span: int, pad: Tensor | None, cache: Cache | None, last_only: bool
+    ) -> Tensor:
+        """The arithmetic alone. It reads no tensor on the host, so it can be compiled or captured."""
+        step = self.make_step(len(ids), slots, span, pad)
+        layers: Sequence[LayerCache | None] = [None] * self.cfg.n_layers if cache is None else cache.layers
+        x = self.drop(self.pos_emb.embed(self.tok_emb(ids), step.pos))  # [batch, tokens, emb_dim]
+        for block, layer in zip(self.trf_blocks, layers, strict=True):
+            x = block(x, step, layer)
+        return self.out_head(self.final_norm(x[:, -1:] if last_only else x))  # [batch, tokens or 1, vocab]
+
+    def make_step(self, batch: int, slots: Tensor, span: int, pad: Tensor | None, always_mask: bool = False) -> Step:
+        key_slots = torch.arange(span, device=slots.device)
+        pos = positions(slots, pad, batch)
+        bias = self.pos_emb.score_bias(pos, positions(key_slots, pad, batch))
+        plain = pad is None and bias is None and len(slots) in (1, span) and not always_mask
+        mask = None if plain else causal_mask(slots, key_slots, pad, bias).to(self.dtype)
+        return Step(pos, slots, span, mask, self.pos_emb, self.kernel, self.cfg.drop_rate if self.training else 0.0)
+
+    def new_cache(self, capacity: int) -> Cache:
+        """The cache that generation uses when it is given none."""
+        return StaticCache(self.cfg.n_layers, capacity)
+
+    @property
+    def device(self) -> torch.device:
+        return self.tok_emb.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tok_emb.weight.dtype
+
+    @torch.no_grad()
+    def init_weights(self, seed: int | None = None) -> None:
+        """GPT-2's recipe: N(0, 0.02), and less for what is added to the residual stream, which sums 2 terms a layer.
+
+        With a seed, each matrix is drawn from the seed and its own name, so two architectures start
+        from the same weights wherever they have the same part.
+        """
+        closing = set()
+        for part in self.trf_blocks.modules():
+            linears = [child for child in part.children() if isinstance(child, nn.Linear)]
+            closing.update(linears[1:][-1:])  # the last of a part's two or more projections
+        for name, module in self.named_modules():
+            if not isinstance(module, nn.Linear | nn.Embedding) or module.weight.is_meta:
+                continue
+            if module is self.out_head and self.cfg.tie_embeddings:
+                continue
+            generator = None
+            if seed is not None:
+                generator = torch.Generator(module.weight.device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            std = INIT_STD / math.sqrt(2 * self.cfg.n_layers) if module in closing else INIT_STD
+            module.weight.normal_(std=std, generator=generator)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                module.bias.zero_()
+
+    def _check(self, ids: Tensor, cache: Cache | None, start: int) -> None:
+        if ids.dim() != 2 or ids.numel() == 0:
+            raise LabError(f"Token ids must be [batch, tokens] with 1 token or more, not {list(ids.shape)}.")
+        if cache is not None and len(cache.layers) != self.cfg.n_layers:
+            raise LabError(f"The cache has {len(cache.layers)} layers and the model has {self.cfg.n_layers}.")
+        if start + ids.shape[1] > self.cfg.context_length:
+            raise ContextError(
+                f"{start:,} cached and {ids.shape[1]:,} new tokens pass the context of {self.cfg.context_length:,}."
+            )

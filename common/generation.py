@@ -1,0 +1,112 @@
+"""The one generation loop.
+
+    prefill   the whole prompt goes in at once and fills the cache: many tokens for each weight read
+    decode    one token goes in and one comes out: every weight is read again for a single token
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.cache import Cache, StaticCache
+from common.decoder import Decoder
+from common.errors import ContextError, LabError
+from common.sampling import GREEDY, Sampler
+
+PREFILL_CHUNK = 512  # tokens a pass: enough to keep the matmuls busy, and it bounds the activations
+Prompts = Sequence[Sequence[int]] | Tensor
+
+
+def prefill(model: Decoder, ids: Tensor, cache: Cache, pad: Tensor | None = None, chunk: int = PREFILL_CHUNK) -> Tensor:
+    """Put ids [batch, tokens] into the cache, and return the logits of the next token, [batch, vocab]."""
+    for piece in ids.split(chunk, dim=1):
+        logits = model(piece, cache=cache, pad=pad, last_only=True)
+    return logits[:, -1]
+
+
+@torch.no_grad()
+def stream(
+    model: Decoder,
+    prompts: Prompts,
+    max_new_tokens: int,
+    *,
+    sampler: Sampler = GREEDY,
+    eos_ids: Collection[int] = (),
+    cache: Cache | None = None,
+    use_cache: bool = True,
+    prefill_chunk: int = PREFILL_CHUNK,
+) -> Iterator[list[int | None]]:
+    """Yield each row's next token, or None for a row that has ended. An end token is not yielded.
+
+    A `cache` that already holds tokens is continued: the prompts are what follows them.
+    """
+    ids, pad = _left_pad(prompts, model)
+    if prefill_chunk < 1:
+        raise LabError(f"prefill_chunk must be 1 or more, not {prefill_chunk}.")
+    if cache is not None and not use_cache:
+        raise LabError("A cache was given together with use_cache=False. Drop one of the two.")
+    if cache is not None and cache.length and pad is not None:
+        raise LabError("Prompts that continue a cache must all have the same length.")
+    total = check_context(model.cfg.context_length, ids.shape[1] + (cache.length if cache else 0), max_new_tokens)
+    if use_cache and cache is None:
+        cache = model.new_cache(total)
+    if isinstance(cache, StaticCache):
+        cache.reserve(total - 1)  # the last token is never fed back
+
+    choose = sampler.start(len(ids))
+    running = [True] * len(ids)
+    for _ in range(max_new_tokens):
+        if cache is None:
+            logits = model(ids, pad=pad, last_only=True)[:, -1]
+        else:
+            logits = prefill(model, ids, cache, pad, prefill_chunk)  # after the first round, one token: decode
+        _check_finite(logits, model.dtype)
+        chosen = choose(logits)  # [batch]
+        tokens = chosen.tolist()
+        running = [alive and token not in eos_ids for alive, token in zip(running, tokens, strict=True)]
+        if not any(running):
+            return
+        yield [token if alive else None for alive, token in zip(running, tokens, strict=True)]
+        ids = torch.cat([ids, chosen[:, None]], dim=1) if cache is None else chosen[:, None]
+
+
+def generate(model: Decoder, prompts: Prompts, max_new_tokens: int, **options: Any) -> list[list[int]]:
+    """The new ids of each row. The options are those of `stream`."""
+    steps = list(stream(model, prompts, max_new_tokens, **options))
+    return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]
+
+
+def check_context(context_length: int, prompt_tokens: int, max_new_tokens: int) -> int:
+    """The tokens that a request adds up to, if the context has room for them."""
+    if max_new_tokens < 0:
+        raise LabError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+    total = prompt_tokens + max_new_tokens
+    if total > context_length:
+        raise ContextError(
+            f"A prompt of {prompt_tokens:,} tokens and {max_new_tokens:,} new ones make {total:,}, past the model's "
+            f"context of {context_length:,}. Shorten the prompt or ask for fewer tokens."
+        )
+    return total
+
+
+def _left_pad(prompts: Prompts, model: Decoder) -> tuple[Tensor, Tensor | None]:
+    """Padding goes on the left, so that every row's newest token is in the last column."""
+    rows = prompts.tolist() if isinstance(prompts, Tensor) else prompts
+    if not rows or any(isinstance(row, int | str) for row in rows):
+        raise LabError("Prompts are a list of lists of token ids, such as [tokenizer.encode(text)].")
+    if not all(rows):
+        raise LabError("A prompt is empty. The model needs at least one token to continue from.")
+    if any(min(row) < 0 or max(row) >= model.cfg.vocab_size for row in rows):
+        raise LabError(f"Token ids must be from 0 to {model.cfg.vocab_size - 1}. Is this the model's own tokenizer?")
+    width = max(map(len, rows))
+    pad = [width - len(row) for row in rows]
+    ids = torch.tensor([[0] * n + list(row) for n, row in zip(pad, rows, strict=True)], device=model.device)
+    return ids, torch.tensor(pad, device=model.device) if any(pad) else None
+
+
+def _check_finite(logits: Tensor, dtype: torch.dtype) -> None:
+    if not logits.sum(dtype=torch.float32).isfinite():
+        advice = "Check the weights." if dtype == torch.float32 else "Try dtype float32; float16 ends at 65,504."
+        raise LabError(f"The model gave NaN or infinite logits in {dtype}. {advice}")

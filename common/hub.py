@@ -1,0 +1,90 @@
+"""A checkpoint's folder, from a hub id or a path, and what its JSON files say."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.errors import LabError
+from common.files import Source, read_json
+from common.sampling import Sampler
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+WEIGHT_FILES = (*CONFIG_FILES, "model*.safetensors", "model.safetensors.index.json")
+TOKENIZER_FILES = (*CONFIG_FILES, "tokenizer.json", "tokenizer_config.json", "vocab.json", "chat_template.jinja")
+
+
+def is_hub_id(source: Source) -> bool:
+    return isinstance(source, str) and not Path(source).exists() and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source))
+
+
+def locate(source: Source, patterns: tuple[str, ...]) -> Path:
+    """The folder that holds the files. Only a hub id touches the network, and only for `patterns`."""
+    if not is_hub_id(source):
+        path = Path(source).expanduser()
+        if not path.is_dir():
+            raise LabError(f"{source} is neither a checkpoint's folder nor a hub id such as openai-community/gpt2.")
+        return path
+    import huggingface_hub  # slow to import, and most runs never need it
+
+    try:
+        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client lets its HTTP library's errors through, and that library varies
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"it answered {status}" if status else type(error).__name__
+        raise LabError(
+            f"There is no folder {source}, and the hub at {huggingface_hub.constants.ENDPOINT} didn't give it "
+            f"({cause}).\nCheck the name and the network, set HF_ENDPOINT to a mirror, or pass a downloaded folder."
+        ) from error
+
+
+class HubConfig:
+    """A config.json in transformers' format. A key that is null counts as absent."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "config.json"
+        if not self.path.is_file():
+            raise LabError(f"{folder} has no config.json. Give a checkpoint's folder, or a full hub id (owner/name).")
+        self.values = {key: value for key, value in read_json(self.path).items() if value is not None}
+        if "quantization_config" in self.values:
+            raise LabError(f"{folder} is a quantised release (quantization_config). Use the 16- or 32-bit one.")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or value < 1:
+            found = "is missing" if value is None else f"must be a whole number above 0, not {value!r}"
+            raise LabError(f"In {self.path}, {key} {found}.")
+        return value
+
+    def require(self, supported: Mapping[str, tuple[Any, ...]]) -> None:
+        """Refuse any setting that would change the arithmetic in a way that the lab's parts don't follow."""
+        for key, allowed in supported.items():
+            if key in self.values and self.values[key] not in allowed:
+                raise LabError(
+                    f"{self.path} sets {key} to {self.values[key]!r}, which is not supported here "
+                    f"(only {' or '.join(map(repr, allowed))}). Use a checkpoint without it."
+                )
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampler: Sampler
+    eos_ids: tuple[int, ...]
+
+
+def generation_defaults(source: Source) -> GenerationDefaults:
+    """How a checkpoint's makers say to sample from it, and the tokens that end a text."""
+    folder = locate(source, CONFIG_FILES)
+    settings: dict[str, Any] = {}
+    for path in (folder / name for name in CONFIG_FILES):
+        if path.is_file():
+            settings |= {key: value for key, value in read_json(path).items() if value is not None}
+    sampler = Sampler()
+    if settings.get("do_sample"):  # what is left unsaid takes transformers' default
+        sampler = Sampler(settings.get("temperature", 1.0), settings.get("top_k", 50), settings.get("top_p", 1.0))
+    eos = settings.get("eos_token_id", [])
+    return GenerationDefaults(sampler, tuple(eos) if isinstance(eos, list) else (eos,))

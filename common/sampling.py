@@ -1,0 +1,64 @@
+"""From the last token's logits to the next token."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.errors import LabError
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Temperature, then top-k, then top-p, in transformers' order. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | None = None
+    n_tokens: int | None = None  # the tokenizer's size: Qwen3 has 267 more logits than tokens
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise LabError(f"The temperature must be 0 (greedy) or more, not {self.temperature}.")
+        if self.top_k < 0:
+            raise LabError(f"top-k must be 0 (off) or more, not {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise LabError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[batch, vocab] -> the distribution that is sampled, [batch, n_tokens]."""
+        logits = logits[:, : self.n_tokens].float()
+        scores = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
+        if 0 < self.top_k < scores.shape[-1]:
+            scores, order = scores.topk(self.top_k)
+        elif self.top_p < 1:
+            scores, order = scores.sort(descending=True)
+        else:
+            return scores.softmax(-1)
+        probs = scores.softmax(-1)
+        if self.top_p < 1:
+            probs = probs * (probs.cumsum(-1) - probs < self.top_p)  # the token that crosses top_p stays
+        return torch.zeros_like(logits).scatter(-1, order, probs / probs.sum(-1, keepdim=True))
+
+    def start(self, batch: int) -> Callable[[Tensor], Tensor]:
+        """The chooser for one generation: logits [batch, vocab] -> ids [batch].
+
+        Row i draws from a stream of its own, seeded with seed + i, so its text doesn't depend on the other rows.
+        """
+        if self.temperature == 0:
+            return lambda logits: logits[:, : self.n_tokens].max(-1).indices
+        seed = self.seed
+        streams = [None if seed is None else torch.Generator().manual_seed(seed + row) for row in range(batch)]
+
+        def choose(logits: Tensor) -> Tensor:
+            cumulative = self.probabilities(logits).cumsum(-1)
+            draws = 1 - torch.stack([torch.rand(1, generator=stream) for stream in streams])  # in (0, 1]
+            return (cumulative < draws.to(logits.device) * cumulative[:, -1:]).sum(-1)
+
+        return choose
+
+
+GREEDY = Sampler()

@@ -1,0 +1,66 @@
+"""Where the tokens of one forward pass stand, and what each of them may see."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from common.attention import Kernel, Share
+from common.config import Config
+
+
+class Position(nn.Module):
+    """The three places at which a model can learn of token order. This base class uses none of them.
+
+    `pos` is [batch, tokens] and `key_pos` is [batch, span]: whole numbers, from 0 at a row's first real token.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+
+    def embed(self, x: Tensor, pos: Tensor) -> Tensor:
+        """Change the token embeddings, [batch, tokens, emb_dim], before the first block."""
+        return x
+
+    def rotate(self, x: Tensor, pos: Tensor) -> Tensor:
+        """Change the queries or keys, [batch, heads, tokens, head_dim], in every block."""
+        return x
+
+    def score_bias(self, pos: Tensor, key_pos: Tensor) -> Tensor | None:
+        """A term for the attention scores that broadcasts to [batch, heads, tokens, span]; -inf hides a key."""
+        return None
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that the blocks share during one forward pass."""
+
+    pos: Tensor  # [batch, tokens]: each token's place in its own text
+    slots: Tensor  # [tokens]: each token's place in the cache, where padding counts too
+    span: int  # how many places of the cache attention reads
+    mask: Tensor | None  # see common/attention.py
+    position: Position
+    kernel: Kernel
+    drop_rate: float
+
+    def rotate(self, x: Tensor) -> Tensor:
+        return self.position.rotate(x, self.pos)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, share: Share = lambda kv: kv) -> Tensor:
+        return self.kernel(q, k, v, self.mask, self.drop_rate, share)
+
+
+def positions(slots: Tensor, pad: Tensor | None, batch: int) -> Tensor:
+    """Cache slots [n] -> positions [batch, n]. Rows are padded on the left, and padding takes no position."""
+    return slots.expand(batch, -1) if pad is None else (slots - pad[:, None]).clamp(min=0)
+
+
+def causal_mask(slots: Tensor, key_slots: Tensor, pad: Tensor | None, bias: Tensor | None) -> Tensor:
+    """0 (or the bias) where a query may see a key, and -inf elsewhere: [batch or 1, heads or 1, tokens, span]."""
+    queries = slots[None, None, :, None]
+    visible = key_slots <= queries
+    if pad is not None:
+        # A padding token sees itself, because a softmax over nothing is NaN.
+        visible = visible & ((key_slots >= pad[:, None, None, None]) | (key_slots == queries))
+    return torch.where(visible, 0.0 if bias is None else bias, -math.inf)

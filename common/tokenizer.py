@@ -1,0 +1,78 @@
+"""What the lab asks of a tokenizer, the one that reads tokenizer.json, and text as it streams."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import tokenizers
+
+from common.errors import LabError
+from common.files import read_text, refuse_lfs_pointer
+
+_UNFINISHED = "\ufffd"  # what decoding puts in the place of half a character
+# Byte-level BPE never joins a letter or a digit to the whitespace after it, so text can be cut there.
+_LAST_BREAK = re.compile(r".*[^\W_](?=[ \n，。])", re.DOTALL)
+_LONGEST_PIECE = 1 << 20
+
+
+class Tokenizer(Protocol):
+    """No start token is added. A special token's name in the text, such as <|endoftext|>, becomes that token."""
+
+    n_tokens: int
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class JsonTokenizer:
+    def __init__(self, path: Path) -> None:
+        refuse_lfs_pointer(path)
+        text = read_text(path)
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises a bare Exception
+            raise LabError(f"{path} is not a readable tokenizer ({error}). Download it again.") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.n_tokens: int = self.backend.get_vocab_size()
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+
+class TextStream:
+    """Token ids in, whole characters out: a byte-level token can end in the middle of a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.ids: list[int] = []
+        self.shown = 0  # characters of decode(ids) that were already returned
+
+    def push(self, token: int) -> str:
+        self.ids.append(token)
+        text = self.tokenizer.decode(self.ids)
+        whole = text.rstrip(_UNFINISHED)
+        new, self.shown = whole[self.shown :], len(whole)
+        if whole == text:  # keep one token, since some tokenizers drop the space that opens a text
+            self.ids = [token]
+            self.shown = len(self.tokenizer.decode(self.ids))
+        return new
+
+
+def cut_between_tokens(chunks: Iterable[str]) -> Iterator[str]:
+    """Cut a stream of text again, at word ends, so that encoding each piece equals encoding the whole."""
+    rest = ""
+    for chunk in chunks:
+        text = rest + chunk
+        found = _LAST_BREAK.match(text)
+        cut = found.end() if found else len(text) if len(text) > _LONGEST_PIECE else 0
+        if cut:
+            yield text[:cut]
+        rest = text[cut:]
+    if rest:
+        yield rest

@@ -1,0 +1,165 @@
+"""Moving tensors between files and a model, strictly, and without holding a second copy."""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from common.decoder import Decoder
+from common.errors import LabError
+from common.files import read_json, refuse_lfs_pointer, replacing, write_json
+
+HEAD = "out_head.weight"
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Link:
+    """One tensor in a file, and the tensors of ours that it stacks. It reads both ways."""
+
+    theirs: str
+    ours: tuple[str, ...]
+    transposed: bool = False  # stored as (in, out)
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Build modules with their parameters on the meta device. Buffers stay real, since no file refills them."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def own_links(model: Decoder) -> list[Link]:
+    return [Link(key, (key,)) for key in model.state_dict()]
+
+
+def open_safetensors(folder: Path) -> dict[str, Stored]:
+    """What a folder's one file, or its shards, hold. Nothing is read yet but the headers."""
+    paths, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
+    if index.is_file() and not paths[0].exists():
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise LabError(f"{index} has no weight_map. Download it again.")
+        paths = [folder / name for name in sorted({Path(str(shard)).name for shard in shards.values()})]
+    stored = {}
+    for path in paths:
+        if not path.is_file():
+            raise LabError(f"{path} is missing. Download it; weights are read from safetensors files.")
+        refuse_lfs_pointer(path)
+        try:
+            file = safe_open(path, framework="pt")
+        except SafetensorError as error:
+            raise LabError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            stored[key] = Stored(tuple(file.get_slice(key).get_shape()), partial(file.get_tensor, key))
+    return stored
+
+
+def open_pth(path: Path) -> dict[str, Stored]:
+    """A flat state dict from torch.save. `weights_only` keeps the file from running code."""
+    refuse_lfs_pointer(path)
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise LabError(f"{path} holds more than tensors, and loading it could run code. Save a state dict.") from None
+    except (RuntimeError, OSError):
+        raise LabError(f"{path} is missing, truncated or not from torch.save. Download it again.") from None
+    if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
+        raise LabError(f"{path} is not a flat state dict. Save it with torch.save(model.state_dict(), path).")
+    return {key: Stored(tuple(tensor.shape), tensor.detach) for key, tensor in state.items()}
+
+
+def fill(
+    model: Decoder, stored: Mapping[str, Stored], links: Sequence[Link], device: str | torch.device, dtype: torch.dtype
+) -> None:
+    """Give a model built under `empty_parameters` its weights, and put it in eval mode."""
+    check_device(device)
+    wanted = model.state_dict()
+    head = next(link for link in links if link.ours == (HEAD,))
+    if model.cfg.tie_embeddings:
+        embedding = next(link for link in links if link.ours == ("tok_emb.weight",))
+        links, stored = [link for link in links if link is not head], dict(stored)
+        copy = stored.pop(head.theirs, None)
+        if copy and not torch.equal(copy.read(), stored.setdefault(embedding.theirs, copy).read()):
+            raise LabError(
+                f"The config ties the head to the embedding, but {head.theirs} differs from it. "
+                "If the head was trained apart, set tie_word_embeddings to false."
+            )
+    _check_layout(stored, links, wanted)
+
+    state = {}
+    for link in sorted(links, key=lambda link: -wanted[link.ours[0]].numel()):  # the largest while memory is free
+        tensor = stored[link.theirs].read()
+        is_float = wanted[link.ours[0]].is_floating_point()
+        if is_float and tensor.dtype not in _FLOATS:
+            raise LabError(f"{link.theirs} is stored as {tensor.dtype}: a quantised release. Use the 16-bit one.")
+        tensor = tensor.T if link.transposed else tensor
+        for key, piece in zip(link.ours, tensor.chunk(len(link.ours)) if link.ours[1:] else [tensor], strict=True):
+            state[key] = torch.empty(piece.shape, dtype=dtype if is_float else piece.dtype, device=device).copy_(piece)
+    model.load_state_dict({HEAD: state["tok_emb.weight"], **state}, assign=True)
+    if model.cfg.tie_embeddings:
+        model.out_head.weight = model.tok_emb.weight
+    model.to(device).eval()
+
+
+def check_device(device: str | torch.device) -> None:
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    kind, _, index = str(device).partition(":")
+    if not (index or "0").isdigit() or int(index or 0) >= present.get(kind, 0):
+        choices = ", ".join(name for name, count in present.items() if count)
+        raise LabError(f"There is no device {str(device)!r} here. The choices are: {choices}.")
+
+
+def write_safetensors(model: Decoder, links: Sequence[Link], path: Path, metadata: Mapping[str, str]) -> None:
+    state, tensors = model.state_dict(), {}
+    for link in links:
+        if link.ours != (HEAD,) or not model.cfg.tie_embeddings:
+            tensor = torch.cat([state[key] for key in link.ours]) if link.ours[1:] else state[link.ours[0]]
+            tensors[link.theirs] = (tensor.T if link.transposed else tensor).contiguous().cpu()
+    save_file(tensors, path, metadata={"format": "pt", **metadata})
+
+
+def write_hub_folder(model: Decoder, links: Sequence[Link], config: Mapping[str, object], folder: Path) -> None:
+    """A new folder in transformers' layout. It appears whole or not at all."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise LabError(f"{folder} already exists and is not empty. Export to a new folder.")
+    with replacing(folder.resolve()) as partial_folder:
+        partial_folder.mkdir(parents=True)
+        write_safetensors(model, links, partial_folder / "model.safetensors", {})
+        write_json(partial_folder / "config.json", {**config, "torch_dtype": str(model.dtype).removeprefix("torch.")})
+        if folder.exists():
+            folder.rmdir()
+
+
+def _check_layout(stored: Mapping[str, Stored], links: Sequence[Link], wanted: Mapping[str, Tensor]) -> None:
+    advice = "Are the config and the weights from the same model?"
+    expected = {link.theirs for link in links}
+    for fault, keys in (("lacks", expected - stored.keys()), ("has an unexpected", stored.keys() - expected)):
+        if keys:
+            others = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
+            raise LabError(f"The checkpoint {fault} tensor {min(keys)}{others}. {advice}")
+    for link in links:
+        shape = tuple(wanted[link.ours[0]].shape)
+        if link.ours[1:]:
+            shape = (shape[0] * len(link.ours), *shape[1:])
+        shape = shape[::-1] if link.transposed else shape
+        if stored[link.theirs].shape != shape:
+            found = list(stored[link.theirs].shape)
+            raise LabError(f"{link.theirs} has shape {found}, where the config implies {list(shape)}. {advice}")

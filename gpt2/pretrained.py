@@ -1,0 +1,109 @@
+"""GPT-2 as transformers stores it <-> ours."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from common import Config, Decoder, LabError, weights
+from common.config import SLOTS
+from common.files import Source
+from common.hub import CONFIG_FILES, WEIGHT_FILES, HubConfig, locate
+from common.weights import Link
+from gpt2.model import GPT2_124M, GPTModel, spare_kv_groups
+
+MODEL_TYPES = ("gpt2",)
+_SUPPORTED = {
+    "model_type": MODEL_TYPES,
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+}
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "context_length": "n_positions",
+    "emb_dim": "n_embd",
+    "n_layers": "n_layer",
+    "n_heads": "n_head",
+}
+_MATRICES = {
+    "attn.c_attn": ("att.W_query", "att.W_key", "att.W_value"),
+    "attn.c_proj": ("att.out_proj",),
+    "mlp.c_fc": ("ff.fc1",),
+    "mlp.c_proj": ("ff.fc2",),
+}
+_STORED_MASK = re.compile(r"(transformer\.)?h\.\d+\.attn\.(masked_)?bias")  # not a weight, unlike c_attn.bias
+
+
+def load_config(source: Source) -> Config:
+    hub = HubConfig(locate(source, CONFIG_FILES))
+    hub.require(_SUPPORTED)
+    sizes = {ours: hub.size(theirs) for ours, theirs in _SIZES.items()}
+    return replace(
+        GPT2_124M,
+        **sizes,  # type: ignore[arg-type]
+        n_kv_groups=spare_kv_groups(sizes["n_heads"]),
+        head_dim=sizes["emb_dim"] // sizes["n_heads"],
+        hidden_dim=hub.size("n_inner", 4 * sizes["emb_dim"]),
+        norm_eps=hub.get("layer_norm_epsilon", 1e-5),
+        drop_rate=hub.get("resid_pdrop", 0.1),
+        tie_embeddings=hub.get("tie_word_embeddings", True),
+    )
+
+
+def links(cfg: Config, prefix: str = "transformer.") -> list[Link]:
+    found = [
+        Link(f"{prefix}wte.weight", ("tok_emb.weight",)),
+        Link(f"{prefix}wpe.weight", ("pos_emb.weight",)),
+        Link("lm_head.weight", ("out_head.weight",)),
+    ]
+    norms = {f"{prefix}ln_f": "final_norm"}
+    for layer in range(cfg.n_layers):
+        block, ours = f"{prefix}h.{layer}", f"trf_blocks.{layer}"
+        norms |= {f"{block}.ln_1": f"{ours}.norm1", f"{block}.ln_2": f"{ours}.norm2"}
+        for matrix, parts in _MATRICES.items():
+            for kind in ("weight", "bias"):
+                keys = tuple(f"{ours}.{part}.{kind}" for part in parts)
+                found.append(Link(f"{block}.{matrix}.{kind}", keys, transposed=kind == "weight"))
+    for theirs, ours in norms.items():
+        found += [Link(f"{theirs}.weight", (f"{ours}.scale",)), Link(f"{theirs}.bias", (f"{ours}.shift",))]
+    return found
+
+
+def load(
+    source: Source = "openai-community/gpt2", device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> GPTModel:
+    """From a hub id or a folder, in eval mode."""
+    cfg = load_config(source)
+    stored = weights.open_safetensors(locate(source, WEIGHT_FILES))
+    stored = {key: tensor for key, tensor in stored.items() if not _STORED_MASK.fullmatch(key)}
+    prefix = "transformer." if any(key.startswith("transformer.") for key in stored) else ""
+    with weights.empty_parameters():
+        model = GPTModel(cfg)
+    weights.fill(model, stored, links(cfg, prefix), device, dtype)
+    return model
+
+
+def hub_config(cfg: Config) -> dict[str, object]:
+    foreign = [name for name in (*SLOTS, "qkv_bias", "bias") if cfg[name] != GPT2_124M[name]]
+    foreign += ["head_dim"] * (cfg.head_dim * cfg.n_heads != cfg.emb_dim)
+    if foreign:
+        raise LabError(f"transformers' GPT-2 can't hold this model's {', '.join(foreign)}. Use common.save for a mix.")
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        **{theirs: cfg[ours] for ours, theirs in _SIZES.items()},
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), cfg.drop_rate),
+        **dict.fromkeys(("bos_token_id", "eos_token_id"), 50_256 if cfg.vocab_size > 50_256 else None),
+        "n_inner": cfg.hidden_dim,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": cfg.norm_eps,
+        "tie_word_embeddings": cfg.tie_embeddings,
+    }
+
+
+def export(model: Decoder, folder: Source) -> None:
+    """Write a pure GPT-2 as a folder that transformers loads."""
+    weights.write_hub_folder(model, links(model.cfg), hub_config(model.cfg), Path(folder))

@@ -1,0 +1,45 @@
+"""GPT-2's byte-level BPE in tiktoken, built from the checkpoint's own files, so no other host is needed."""
+
+from collections.abc import Sequence
+
+import tiktoken
+from tiktoken_ext.openai_public import r50k_pat_str
+
+from common import LabError
+from common.files import Source, read_json
+from common.hub import TOKENIZER_FILES, locate
+
+END_OF_TEXT = "<|endoftext|>"
+
+
+class GPT2Tokenizer:
+    def __init__(self, vocab: dict[str, int], special: dict[str, int]) -> None:
+        # The files spell a visible byte as itself, and the other bytes as the characters from 256 on.
+        visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+        hidden = [byte for byte in range(256) if byte not in visible]
+        byte_of = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+        # GPT-2 numbered its tokens in the order of their merges, which is all that tiktoken needs to know.
+        ranks = {bytes(byte_of[char] for char in token): i for token, i in vocab.items() if token not in special}
+        self.backend = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
+        self.n_tokens = self.backend.n_vocab
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, allowed_special="all")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode([int(token) for token in ids])
+
+
+def load_tokenizer(source: Source = "openai-community/gpt2") -> GPT2Tokenizer:
+    folder = locate(source, TOKENIZER_FILES)
+    try:
+        if (folder / "tokenizer.json").is_file():
+            saved = read_json(folder / "tokenizer.json")
+            added = {token["content"]: token["id"] for token in saved["added_tokens"]}
+            return GPT2Tokenizer(saved["model"]["vocab"], added)
+        if (folder / "vocab.json").is_file():
+            vocab = read_json(folder / "vocab.json")
+            return GPT2Tokenizer(vocab, {END_OF_TEXT: vocab[END_OF_TEXT]})
+    except (KeyError, TypeError):
+        raise LabError(f"The tokenizer in {folder} is damaged, or is not GPT-2's. Download it again.") from None
+    raise LabError(f"{folder} has neither tokenizer.json nor vocab.json. Copy one from the model's release.")

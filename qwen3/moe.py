@@ -1,0 +1,51 @@
+"""Qwen3-MoE: one more part for the FFN slot."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from common import Config, LabError
+from qwen3.model import QWEN3_8B, SwiGLU
+
+
+class MixtureOfExperts(nn.Module):
+    """y = sum of p_e * expert_e(x) over the few experts that a router picks for each token.
+
+    All the experts take memory and only the chosen ones take time. Routing reads tensors on the host,
+    so this part runs eagerly: it can't be compiled into one graph.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        if not 1 <= cfg.n_active_experts <= cfg.n_experts:
+            raise LabError(
+                f"A mixture of experts needs 1 <= n_active_experts <= n_experts, not {cfg.n_active_experts} and "
+                f"{cfg.n_experts}. In a spec, add for example +n_experts=8+n_active_experts=2."
+            )
+        self.n_active, self.renormalise = cfg.n_active_experts, cfg.norm_topk_prob
+        self.gate = nn.Linear(cfg.emb_dim, cfg.n_experts, bias=False)  # the router
+        self.experts = nn.ModuleList(SwiGLU(cfg) for _ in range(cfg.n_experts))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)  # [n, emb_dim]
+        weights, chosen = self.gate(tokens).softmax(-1, dtype=torch.float32).topk(self.n_active)  # [n, n_active]
+        if self.renormalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        out = torch.zeros_like(tokens)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            out.index_add_(0, rows, (self.experts[expert](tokens[rows]) * weights[rows, ranks, None]).to(out.dtype))
+        return out.view_as(x)
+
+
+QWEN3_30B_A3B = replace(
+    QWEN3_8B,
+    ffn=MixtureOfExperts,
+    emb_dim=2048,
+    n_layers=48,
+    n_kv_groups=4,
+    hidden_dim=768,
+    n_experts=128,
+    n_active_experts=8,
+)

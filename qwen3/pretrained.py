@@ -1,0 +1,190 @@
+"""Qwen3, Qwen3-MoE and Llama-type checkpoints as transformers stores them <-> ours."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from common import Config, Decoder, LabError, weights
+from common.files import Source
+from common.hub import CONFIG_FILES, WEIGHT_FILES, HubConfig, locate
+from common.weights import Link
+from qwen3.model import QWEN3_06B, Qwen3Model, RMSNorm, SwiGLU
+from qwen3.moe import MixtureOfExperts
+from qwen3.yarn import FAST_TURNS, SLOW_TURNS
+
+MODEL_TYPES = ("qwen3", "qwen3_moe", "llama")
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model_type": MODEL_TYPES,
+    "hidden_act": ("silu", "swish"),
+    "use_sliding_window": (False,),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+}
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "context_length": "max_position_embeddings",
+    "emb_dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+}
+_NAMES = {  # one level of a dotted key: ours -> theirs
+    "tok_emb": "model.embed_tokens",
+    "trf_blocks": "model.layers",
+    "final_norm": "model.norm",
+    "out_head": "lm_head",
+    "norm1": "input_layernorm",
+    "norm2": "post_attention_layernorm",
+    "att": "self_attn",
+    "W_query": "q_proj",
+    "W_key": "k_proj",
+    "W_value": "v_proj",
+    "out_proj": "o_proj",
+    "ff": "mlp",
+    "fc1": "gate_proj",
+    "fc2": "up_proj",
+    "fc3": "down_proj",
+    "scale": "weight",
+}
+
+
+def is_pth(source: Source) -> bool:
+    return Path(source).suffix.lower() in (".pth", ".pt")
+
+
+def load_config(source: Source) -> Config:
+    if is_pth(source):
+        return _config_of_pth(weights.open_pth(Path(source)))
+    hub = HubConfig(locate(source, CONFIG_FILES))
+    hub.require(_SUPPORTED)
+    if others := set(hub.get("layer_types", ())) - {"full_attention"}:
+        raise LabError(f"{hub.path} has {min(others)} layers. A sliding window is not supported in a hub checkpoint.")
+    is_llama = hub.get("model_type") == "llama"
+    values: dict[str, Any] = {ours: hub.size(theirs) for ours, theirs in _SIZES.items()}
+    dense_qwen = hub.get("model_type", "qwen3") == "qwen3"
+    values |= {
+        "n_kv_groups": hub.size("num_key_value_heads", values["n_heads"]),
+        "head_dim": hub.size("head_dim", 128 if dense_qwen else values["emb_dim"] // values["n_heads"]),
+        "hidden_dim": hub.size("intermediate_size" if is_llama or dense_qwen else "moe_intermediate_size"),
+        "qk_norm": nn.Identity if is_llama else RMSNorm,
+        "norm_eps": hub.get("rms_norm_eps", 1e-6),
+        "tie_embeddings": hub.get("tie_word_embeddings", False),
+    }
+    if hub.get("model_type") == "qwen3_moe":
+        values |= {
+            "ffn": MixtureOfExperts,
+            "n_experts": hub.size("num_experts", hub.get("num_local_experts")),
+            "n_active_experts": hub.size("num_experts_per_tok"),
+            "norm_topk_prob": hub.get("norm_topk_prob", False),
+        }
+    return replace(QWEN3_06B, **values | _rope_settings(hub, values["context_length"]))
+
+
+def _rope_settings(hub: HubConfig, context_length: int) -> dict[str, Any]:
+    """The hub spells these rope_theta and rope_scaling; transformers 5 puts both in rope_parameters."""
+    rope: dict[str, Any] = {"rope_theta": hub.get("rope_theta")}
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(hub.get(key, {}), dict):
+            raise LabError(f"In {hub.path}, {key} must be an object or null.")
+        rope |= {"rope_type" if k == "type" else k: v for k, v in hub.get(key, {}).items() if v is not None}
+    base, kind = rope.pop("rope_theta"), rope.pop("rope_type", "default")
+    if base is None and hub.get("model_type") != "llama":  # early Llama configs predate the key
+        raise LabError(f"{hub.path} gives no rope_theta, and a guess would be silently wrong. Add the release's value.")
+    settings = {"rope_base": 10_000.0 if base is None else base}
+    followed: dict[str, Any] = {"partial_rotary_factor": 1}
+    if kind == "yarn":
+        factor, original = rope.pop("factor", None), rope.pop("original_max_position_embeddings", context_length)
+        if not isinstance(factor, int | float) or factor < 1 or not isinstance(original, int):
+            raise LabError(f"In {hub.path}, YaRN needs a factor of 1 or more and a whole original length.")
+        reach = max(context_length, int(factor * original))
+        settings |= {"yarn_factor": factor, "yarn_original_length": original, "context_length": reach}
+        followed |= {"beta_fast": FAST_TURNS, "beta_slow": SLOW_TURNS, "truncate": True}
+        followed["attention_factor"] = 1 + 0.1 * math.log(factor)
+    elif kind != "default":
+        raise LabError(f"{hub.path} asks for the RoPE scaling {kind!r}. Only plain RoPE and YaRN are supported.")
+    if unknown := [key for key, value in rope.items() if followed.get(key) != value]:
+        raise LabError(f"{hub.path} sets RoPE's {unknown[0]}, which is not supported. Use a checkpoint without it.")
+    return settings
+
+
+def _config_of_pth(stored: dict[str, weights.Stored]) -> Config:
+    """The course's file has no config: the sizes come from its shapes, and the rest from Qwen3-0.6B."""
+
+    def shape(key: str) -> tuple[int, ...]:
+        if key not in stored:
+            raise LabError(f"The checkpoint lacks tensor {key}. A .pth must be a Qwen3 with the course's keys.")
+        return stored[key].shape
+
+    head_dim = shape("trf_blocks.0.att.q_norm.scale")[0]
+    embedding, head = stored.get("tok_emb.weight"), stored.get(weights.HEAD)
+    return replace(
+        QWEN3_06B,
+        vocab_size=shape("tok_emb.weight")[0],
+        emb_dim=shape("tok_emb.weight")[-1],
+        n_layers=len({key.split(".")[1] for key in stored if key.startswith("trf_blocks.")}),
+        n_heads=shape("trf_blocks.0.att.W_query.weight")[0] // head_dim,
+        n_kv_groups=shape("trf_blocks.0.att.W_key.weight")[0] // head_dim,
+        head_dim=head_dim,
+        hidden_dim=shape("trf_blocks.0.ff.fc1.weight")[0],
+        tie_embeddings=bool(embedding and head and torch.equal(embedding.read(), head.read())),
+    )
+
+
+def links(model: Decoder) -> list[Link]:
+    return [Link(".".join(_NAMES.get(word, word) for word in key.split(".")), (key,)) for key in model.state_dict()]
+
+
+def load(
+    source: Source = "Qwen/Qwen3-0.6B", device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> Qwen3Model:
+    """From a hub id, a folder or the course's .pth, in eval mode."""
+    cfg = load_config(source)
+    with weights.empty_parameters():
+        model = Qwen3Model(cfg)
+    if is_pth(source):
+        weights.fill(model, weights.open_pth(Path(source)), weights.own_links(model), device, dtype)
+    else:
+        weights.fill(model, weights.open_safetensors(locate(source, WEIGHT_FILES)), links(model), device, dtype)
+    return model
+
+
+def hub_config(cfg: Config) -> dict[str, object]:
+    is_moe, is_llama = cfg.ffn is MixtureOfExperts, cfg.qk_norm is nn.Identity and cfg.ffn is SwiGLU
+    fixed = ["norm", "position", "attention", "qkv_bias", "bias", *["ffn"] * (not is_moe), *["qk_norm"] * (not is_llama)]
+    if foreign := [name for name in fixed if cfg[name] != QWEN3_06B[name]]:
+        raise LabError(f"transformers' Qwen3 can't hold this model's {', '.join(foreign)}. Use common.save for a mix.")
+    model_type, family = ("qwen3_moe", "Qwen3Moe") if is_moe else ("llama", "Llama") if is_llama else ("qwen3", "Qwen3")
+    config = {
+        "model_type": model_type,
+        "architectures": [f"{family}ForCausalLM"],
+        **{theirs: cfg[ours] for ours, theirs in _SIZES.items()},
+        "num_key_value_heads": cfg.n_kv_groups,
+        "head_dim": cfg.head_dim,
+        "intermediate_size": cfg.hidden_dim,
+        "rms_norm_eps": cfg.norm_eps,
+        "rope_theta": cfg.rope_base,
+        "tie_word_embeddings": cfg.tie_embeddings,
+    }
+    if cfg.yarn_factor != 1:
+        original = {"original_max_position_embeddings": cfg.yarn_original_length}
+        config["rope_scaling"] = {"rope_type": "yarn", "factor": float(cfg.yarn_factor), **original}
+    if is_moe:
+        config |= {
+            "moe_intermediate_size": cfg.hidden_dim,
+            "num_experts": cfg.n_experts,
+            "num_experts_per_tok": cfg.n_active_experts,
+            "norm_topk_prob": cfg.norm_topk_prob,
+        }
+    return config
+
+
+def export(model: Decoder, folder: Source) -> None:
+    """Write a pure Qwen3, Qwen3-MoE or Llama-type model as a folder that transformers loads."""
+    weights.write_hub_folder(model, links(model), hub_config(model.cfg), Path(folder))
