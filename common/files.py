@@ -65,3 +65,8 @@ def replacing(path: Path) -> Iterator[Path]:
         if partial.is_dir():
             shutil.rmtree(partial)
         partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """For what can be made again: compiled kernels and tokenised text."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "architecture-lab")

@@ -1,0 +1,1 @@
+"""Measurements and reports. Each module directly in here is a command: python -m experiments.NAME."""

@@ -1,0 +1,46 @@
+"""Train small models that differ in one part, and say what each part does to the held-out loss."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from experiments.harness import cli, devices
+from experiments.training import data, ranks
+from experiments.training.plans import PROFILES, make_plan
+from experiments.training.study import Study
+
+STUDIES = ("length", "qknorm", "kv_heads")
+
+
+def main(argv: cli.Arguments = None) -> None:
+    parser = cli.Parser("ablation", __doc__, models=None)
+    parser.add_argument("--plan", choices=("ladder", "add", "remove"), help="default: ladder, unless --models is given")
+    parser.add_argument("--study", choices=STUDIES, help="one of the three studies of mechanism")
+    parser.add_argument("--profile", choices=PROFILES, default="quick")
+    parser.add_argument("--data", nargs="+", type=Path, help="UTF-8 files or folders (default: Python's own library)")
+    parser.add_argument("--seeds", type=cli.count, help="paired seeds, instead of the profile's")
+    parser.add_argument("--passes", type=cli.count, help="how often a run may see the same text")
+    parser.add_argument("--no-match", action="store_true", help="leave the FFN's width alone when a swap changes the count")
+    parser.add_argument("--minutes", type=cli.positive, help="stop after this long; the same command goes on")
+    parser.add_argument("--restart", action="store_true", help="discard this result's earlier runs in --out")
+    args = parser.parse_args(argv)
+    if sum(map(bool, (args.models, args.plan, args.study))) > 1:
+        parser.error("give one of --models, --plan and --study")
+
+    profile = PROFILES[args.profile]
+    profile = replace(profile, seeds=args.seeds or profile.seeds, passes=args.passes or profile.passes)
+    plan_name = "specs" if args.models else args.study or args.plan or "ladder"
+    plan = make_plan(plan_name, profile.shape, args.models or (), match=not args.no_match)
+    name = f"study_{args.study}" if args.study else "ablation"
+    with ranks.joined(args.device) as device:
+        out = cli.output_folder(args.out, device)
+        corpus = data.prepare(args.data, profile.shape.vocab_size)
+        precision = devices.dtype_name(devices.pick_dtype(args.dtype, device))
+        study = Study(plan, args.profile, profile, corpus, device, precision, args.seed)
+        if args.restart:
+            (out / f"{name}.json").unlink(missing_ok=True)
+        result = study.measure(name, out, args.minutes)
+        print(result.rows)
+
+
+if __name__ == "__main__":
+    cli.run(main)

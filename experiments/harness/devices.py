@@ -1,0 +1,86 @@
+"""Choosing a device and a dtype, and saying what they are."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import psutil
+import torch
+
+import common
+import qwen3
+from common import LabError
+from common.weights import check_device
+from experiments.harness.shapes import Shape, resize
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def full_dtype_name(text: str) -> str:
+    return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(text.lower(), text.lower())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def pick(wanted: str) -> torch.device:
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    check_device(wanted)
+    device = torch.device(wanted)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    if device.type != "cpu":
+        check_against_cpu(device)
+    return device
+
+
+def pick_dtype(wanted: str, device: torch.device) -> torch.dtype:
+    """`auto` is one dtype for all the models of a run, and never one that the device would emulate."""
+    if wanted != "auto":
+        return DTYPES[wanted]
+    if device.type == "cuda":  # is_bf16_supported() says yes on a T4, which only emulates it
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    return torch.float16 if device.type == "mps" else torch.float32
+
+
+@torch.no_grad()
+def check_against_cpu(device: torch.device) -> None:
+    """A backend that computes wrong results would otherwise be timed without a complaint."""
+    model = common.Decoder(resize(qwen3.QWEN3_06B, Shape(64, 2, 4, vocab_size=64, context_length=16))).eval()
+    ids = torch.arange(8)[None]
+    expected = model(ids)[:, -1]
+    found = common.prefill(model.to(device), ids.to(device), model.new_cache(8), chunk=7)
+    if not torch.allclose(found.cpu(), expected, atol=1e-2 * expected.abs().max().item()):
+        raise LabError(f"A tiny model gives other logits on {device} than on the CPU. Update torch, or use --device cpu.")
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle_in_torch
+    free = int(psutil.virtual_memory().available)
+    limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil sees the host
+    if limit.is_file() and (text := limit.read_text(encoding="ascii").strip()).isdigit():
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
+def name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    chip = platform.processor() or platform.machine()
+    if platform.system() == "Linux":
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+        chip = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), chip)
+    elif platform.system() == "Darwin":
+        chip = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], encoding="utf-8").strip()
+    return f"{device.type.upper()} {chip}"

@@ -1,0 +1,40 @@
+"""The same architecture at another size."""
+
+from dataclasses import dataclass, replace
+
+from common import Config, costs
+
+MATCH_TOLERANCE = 0.02  # a norm's or a bias's few parameters are not worth a different FFN
+
+
+@dataclass(frozen=True)
+class Shape:
+    emb_dim: int
+    n_layers: int
+    n_heads: int
+    vocab_size: int
+    context_length: int
+
+
+def resize(cfg: Config, shape: Shape) -> Config:
+    """Keep the parts, the FFN's ratio to the width, and the kind of head sharing: none, some or total."""
+    kv_groups = {1: 1, cfg.n_heads: shape.n_heads}.get(cfg.n_kv_groups, shape.n_heads // 2)
+    return replace(
+        cfg,
+        **vars(shape),
+        n_kv_groups=kv_groups,
+        head_dim=shape.emb_dim // shape.n_heads,
+        hidden_dim=max(8, round(cfg.hidden_dim / cfg.emb_dim * shape.emb_dim)),
+        n_experts=min(cfg.n_experts, 4),
+        n_active_experts=min(cfg.n_active_experts, 2),
+    )
+
+
+def match_parameters(cfg: Config, baseline: Config) -> Config:
+    """Set the FFN's width so that the blocks hold as many parameters as the baseline's: SwiGLU lands on 8/3."""
+    target, own = costs.n_non_embedding_parameters(baseline), costs.n_non_embedding_parameters(cfg)
+    per_unit = (costs.n_non_embedding_parameters(replace(cfg, hidden_dim=cfg.hidden_dim + 8)) - own) / 8
+    if abs(own - target) <= MATCH_TOLERANCE * target or per_unit == 0:
+        return cfg
+    width = cfg.hidden_dim + (target - own) / per_unit
+    return replace(cfg, hidden_dim=max(4, 4 * round(width / 4)))

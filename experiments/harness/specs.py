@@ -1,0 +1,238 @@
+"""Model specs: a preset, a hub id or a folder, then any changes, as in gpt2+norm=rmsnorm+position=rope."""
+
+import importlib.util
+import re
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+import common
+import gpt2
+import qwen3
+from common import Config, Decoder, LabError, checkpoint, costs
+from common.config import SLOTS
+from common.hub import CONFIG_FILES, HubConfig, is_hub_id, locate
+from experiments.harness import devices
+from experiments.harness.terminal import notice
+from gpt2.model import spare_kv_groups
+
+PRESETS: dict[str, tuple[Config, str]] = {  # name -> its shape, and its release on the hub
+    "gpt2": (gpt2.GPT2_124M, "openai-community/gpt2"),
+    "gpt2-medium": (gpt2.GPT2_355M, "openai-community/gpt2-medium"),
+    "gpt2-large": (gpt2.GPT2_774M, "openai-community/gpt2-large"),
+    "gpt2-xl": (gpt2.GPT2_1558M, "openai-community/gpt2-xl"),
+    "qwen3-0.6b": (qwen3.QWEN3_06B, "Qwen/Qwen3-0.6B"),
+    "qwen3-1.7b": (qwen3.QWEN3_1_7B, "Qwen/Qwen3-1.7B"),
+    "qwen3-4b": (qwen3.QWEN3_4B, "Qwen/Qwen3-4B"),
+    "qwen3-8b": (qwen3.QWEN3_8B, "Qwen/Qwen3-8B"),
+    "qwen3-14b": (qwen3.QWEN3_14B, "Qwen/Qwen3-14B"),
+    "qwen3-32b": (qwen3.QWEN3_32B, "Qwen/Qwen3-32B"),
+    "qwen3-30b-a3b": (qwen3.QWEN3_30B_A3B, "Qwen/Qwen3-30B-A3B"),
+}
+DEFAULT_MODELS = ("gpt2", "qwen3-0.6b")
+_NORMS: dict[str, type[nn.Module]] = {"layernorm": gpt2.LayerNorm, "rmsnorm": qwen3.RMSNorm, "none": nn.Identity}
+PARTS: dict[str, dict[str, type[nn.Module]]] = {
+    "norm": _NORMS,
+    "position": {"learned": gpt2.LearnedPositions, "rope": qwen3.RoPE, "none": common.Position},
+    "attention": {"mha": gpt2.MultiHeadAttention, "gqa": qwen3.GroupedQueryAttention},
+    "ffn": {"gelu": gpt2.GELUFeedForward, "swiglu": qwen3.SwiGLU, "moe": qwen3.MixtureOfExperts},
+    "qk_norm": _NORMS,
+}
+_READ_ONLY_BY = {  # a number, and the one built-in part that reads it
+    "n_kv_groups": ("attention", "gqa"),
+    **dict.fromkeys(("rope_base", "yarn_factor", "yarn_original_length"), ("position", "rope")),
+    **dict.fromkeys(("n_experts", "n_active_experts", "norm_topk_prob"), ("ffn", "moe")),
+}
+_TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    cfg: Config
+    source: str | None = None  # where its weights are; None for random ones
+
+    def __str__(self) -> str:
+        return self.name
+
+    def build(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
+        if self.source is None:
+            return random_model(self.cfg, device, dtype, seed)
+        if checkpoint.is_checkpoint(Path(self.source).expanduser()):
+            return common.load(Path(self.source).expanduser(), [self.cfg[slot] for slot in SLOTS], device, dtype)
+        return _family(self.source).load(self.source, device, dtype)
+
+    def tokenizer(self) -> common.Tokenizer:
+        assert self.source is not None
+        trained_here = checkpoint.is_checkpoint(Path(self.source).expanduser())
+        return (qwen3 if trained_here else _family(self.source)).load_tokenizer(self.source)
+
+    def require_room(self, device: torch.device, dtype: torch.dtype) -> None:
+        needed, free = costs.n_parameters(self.cfg) * dtype.itemsize, devices.free_bytes(device)
+        if needed > free:
+            raise LabError(
+                f"{self.name} needs {needed / 2**30:.1f} GiB for its weights, and {free / 2**30:.1f} GiB are free. "
+                "Use a smaller model or a 16-bit --dtype."
+            )
+
+
+def random_model(cfg: Config, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
+    """Each weight is made on its device and in its dtype, so no float32 copy of the whole model ever exists."""
+
+    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.dtype == dtype or not parameter.is_floating_point():
+            return None
+        return nn.Parameter(parameter.to(dtype), parameter.requires_grad)
+
+    torch.manual_seed(seed)
+    with device, nn.modules.module.register_module_parameter_registration_hook(place):
+        return Decoder(cfg).eval()
+
+
+def parse_all(texts: Sequence[str], *, pretrained: bool = False) -> list[Spec]:
+    return [parse(text, pretrained=pretrained) for text in dict.fromkeys(texts)]
+
+
+def parse(text: str, *, pretrained: bool = False, build_parts: bool = True) -> Spec:
+    """With `pretrained`, a bare preset means its release, and random weights are refused."""
+    base, changes = split(text)
+    preset = PRESETS.get(base.lower())
+    source = base if preset is None else preset[1] if pretrained else None
+    if preset is not None and (changes or not pretrained):
+        cfg = preset[0]
+    else:
+        cfg, changes = _checkpoint_config(source or base, changes)
+    if changes:
+        cfg = apply_changes(cfg, changes, base)
+        if pretrained:
+            raise LabError(f"{text} has no trained weights. Drop the changes, or train it with experiments.train.")
+        if source is not None:
+            notice(f"{text} changes the checkpoint, so it keeps the shape and gets random weights.")
+        source = None
+    if build_parts:
+        require_buildable(cfg, text)
+    return Spec(text, cfg, source)
+
+
+def require_buildable(cfg: Config, name: str) -> None:
+    try:
+        costs.outline(cfg)
+    except LabError:
+        raise
+    except Exception as error:  # a student's part can raise anything
+        raise LabError(f"{name} can't be built ({error!r}). Run python -m experiments.check on it.") from error
+
+
+def split(text: str) -> tuple[str, dict[str, Any]]:
+    base, *pieces = [text] if Path(text).exists() else re.split(r"\+(?=\w+=)", text)
+    changes: dict[str, Any] = {}
+    for key, _, value in (piece.partition("=") for piece in pieces):
+        if key.lower() in changes:
+            raise LabError(f"{text} sets {key} twice. Keep one.")
+        changes[key.lower()] = _value(key.lower(), value)
+    return base, changes
+
+
+def apply_changes(before: Config, changes: Mapping[str, Any], base: str) -> Config:
+    implied = {}
+    if "n_heads" in changes and changes.get("attention", before.attention) is gpt2.MultiHeadAttention:
+        implied["n_kv_groups"] = spare_kv_groups(changes["n_heads"])
+    cfg = replace(before, **{**implied, **changes})
+    for key, value in changes.items():
+        slot, reader = _READ_ONLY_BY.get(key, ("", ""))
+        if slot and cfg[slot] in PARTS[slot].values() and cfg[slot] is not PARTS[slot][reader]:
+            raise LabError(
+                f"{key} has no effect while {slot} is {label(slot, cfg[slot])}. "
+                f"Use {base}+{slot}={reader}+{key}={label(key, value)}."
+            )
+        if value == before[key] and not slot:
+            others = f" The choices are {', '.join(PARTS[key])}." if key in SLOTS else ""
+            raise LabError(f"{base} already has {key}={label(key, value)}, so drop that change.{others}")
+    if cfg == before and changes:
+        raise LabError(f"{base} already has those values, so the changes have no effect. Use {base} alone.")
+    return cfg
+
+
+def label(key: str, value: Any) -> str:
+    """A field's value as a spec spells it."""
+    if key in SLOTS:
+        return next((name for name, part in PARTS[key].items() if part is value), value.__name__)
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def _value(key: str, text: str) -> Any:
+    kinds = {field.name: field.type for field in fields(Config)}
+    if key not in kinds:
+        raise LabError(f"A spec can't change {key!r}. The choices are {', '.join(kinds)}.")
+    if key in SLOTS:
+        if key == "qk_norm" and text.lower() in _TRUTH:
+            text = "rmsnorm" if _TRUTH[text.lower()] else "none"
+        return PARTS[key].get(text.lower()) or _part_from_file(key, text)
+    try:
+        return _TRUTH[text.lower()] if kinds[key] is bool else int(text) if kinds[key] is int else float(text)
+    except (KeyError, ValueError):
+        wanted = "true or false" if kinds[key] is bool else "a whole number" if kinds[key] is int else "a number"
+        raise LabError(f"{key} needs {wanted}, not {text!r}.") from None
+
+
+def _part_from_file(slot: str, text: str) -> type[nn.Module]:
+    file, _, name = text.rpartition(":")
+    if not file.lower().endswith(".py"):
+        raise LabError(f"{text!r} is not a {slot}. The choices are {', '.join(PARTS[slot])}, or FILE.py:ClassName.")
+    module = _import_file(Path(file).expanduser().resolve())
+    part, parent = getattr(module, name, None), common.Position if slot == "position" else nn.Module
+    if part is None:
+        own = [key for key, cls in vars(module).items() if isinstance(cls, type) and cls.__module__ == module.__name__]
+        raise LabError(f"{file} has no class {name}. It defines: {', '.join(own) or 'no class'}.")
+    if not (isinstance(part, type) and issubclass(part, parent)):
+        raise LabError(f"To be a {slot}, {name} must subclass {'common.Position' if slot == 'position' else 'nn.Module'}.")
+    return part
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise LabError(f"There is no file {path}.")
+    name = f"parts_{zlib.crc32(path.read_bytes()):08x}"  # named by content, so an edited part is a new part
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        module = sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
+        module.__file__ = str(path)
+        try:
+            loader.exec_module(module)
+        except Exception as error:  # the student's own code
+            del sys.modules[name]
+            raise LabError(f"{path} fails when imported: {type(error).__name__}: {error}") from error
+    return sys.modules[name]
+
+
+def _checkpoint_config(source: str, changes: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """The config, and the changes that are left once a saved model has been handed its own parts."""
+    path = Path(source).expanduser()
+    if not path.exists() and not is_hub_id(source):
+        raise LabError(
+            f"Unknown model {source!r}. Give a folder, a hub id (owner/name) or a preset, then any +field=value.\n"
+            f"The presets are {', '.join(PRESETS)}."
+        )
+    if not checkpoint.is_checkpoint(path):
+        return _family(source).load_config(source), changes
+    brought = {key: part for key, part in changes.items() if key in SLOTS and part not in PARTS[key].values()}
+    cfg = checkpoint.read_config(path, [*gpt2.PARTS, *qwen3.PARTS, *brought.values()])
+    return cfg, {key: value for key, value in changes.items() if key not in brought or cfg[key] is not value}
+
+
+def _family(source: str) -> ModuleType:
+    if qwen3.pretrained.is_pth(source):
+        return qwen3
+    model_type = HubConfig(locate(source, CONFIG_FILES)).get("model_type")
+    for family in (gpt2, qwen3):
+        if model_type in family.pretrained.MODEL_TYPES:
+            return family
+    known = ", ".join((*gpt2.pretrained.MODEL_TYPES, *qwen3.pretrained.MODEL_TYPES))
+    raise LabError(f"{source} has the model_type {model_type!r}. The lab loads {known}.")

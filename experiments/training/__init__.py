@@ -1,0 +1,1 @@
+"""Data, the trainer, ablation plans and their statistics."""

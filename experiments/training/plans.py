@@ -1,0 +1,142 @@
+"""What an ablation trains: the variants, what each is compared with, and at what scale."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+import common
+import gpt2
+import qwen3
+from common import Config, LabError, costs
+from experiments.harness import specs
+from experiments.harness.shapes import Shape, match_parameters, resize
+
+CONTROL = "control"
+LENGTH_FACTOR = 4  # the length study tests this far past the training length
+
+
+@dataclass(frozen=True)
+class Profile:
+    shape: Shape  # its context_length is the training length
+    batch: int
+    tokens_per_parameter: float
+    seeds: int
+    rates: tuple[float, ...]  # the first grid of the learning-rate search
+    extensions: int  # how many times a best rate at the edge may extend the grid
+    eval_tokens: int
+    passes: int = 1  # how often a run may see the same text
+
+
+PROFILES = {
+    "quick": Profile(Shape(32, 2, 4, 384, 32), 16, 2, 2, (0.004, 0.008, 0.016), 2, 8192),
+    "laptop": Profile(Shape(64, 2, 4, 512, 64), 16, 20, 5, (0.003, 0.006, 0.012), 4, 131_072),
+    "full": Profile(Shape(128, 3, 8, 1024, 256), 64, 20, 8, (0.002, 0.004, 0.008), 4, 262_144, passes=4),
+}
+
+# Each step from GPT-2 to Qwen3, and the fields that it takes from the other family.
+STEPS = {
+    "RMSNorm": ("norm", "norm_eps"),
+    "RoPE": ("position", "rope_base"),
+    "SwiGLU": ("ffn",),
+    "GQA": ("attention",),
+    "QKNorm": ("qk_norm",),
+    "no biases": ("qkv_bias", "bias"),
+    "no dropout": ("drop_rate",),
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    cfg: Config
+    reference: str | None = None  # the variant that it is compared with
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    variants: tuple[Variant, ...]  # the first is the baseline
+    fixed_rates: tuple[float, ...] = ()  # train at each of these, instead of searching for the best
+    eval_factor: int = 1
+    control: bool = True
+
+    @property
+    def comparisons(self) -> list[tuple[str, str]]:
+        baseline = self.variants[0].name
+        pairs = [(variant.name, variant.reference) for variant in self.variants if variant.reference]
+        pairs += [(self.variants[-1].name, baseline)] * (self.name == "ladder")
+        return pairs + [(CONTROL, baseline)] * self.control
+
+    def token_budget(self, profile: Profile) -> int:
+        largest = max(costs.n_non_embedding_parameters(variant.cfg) for variant in self.variants)
+        return math.ceil(largest * profile.tokens_per_parameter)
+
+
+def make_plan(name: str, shape: Shape, models: Sequence[str] = (), match: bool = True) -> Plan:
+    old = resize(gpt2.GPT2_124M, shape)
+    new = replace(old, **_take(qwen3.QWEN3_06B, *STEPS))
+    fit = match_parameters if match else lambda cfg, baseline: cfg
+    new = match_parameters(new, old)
+    if name == "ladder":
+        variants, cfg = [Variant("GPT-2", old)], old
+        for step in STEPS:
+            cfg = replace(cfg, **_take(new, step))
+            variants.append(Variant(step, fit(cfg, old), variants[-1].name))
+        return Plan(name, tuple(variants))
+    if name == "add":
+        added = [Variant(step, fit(replace(old, **_take(new, step)), old), "GPT-2") for step in STEPS]
+        return Plan(name, (Variant("GPT-2", old), *added))
+    if name == "remove":
+        removed = [Variant(f"undo {step}", fit(replace(new, **_take(old, step)), new), "Qwen3") for step in STEPS]
+        return Plan(name, (Variant("Qwen3", new), *removed))
+    if name == "length":
+        base = replace(new, context_length=LENGTH_FACTOR * shape.context_length, rope_base=1e4)
+        others = {
+            "RoPE 1e6": replace(base, rope_base=1e6),
+            "learned": replace(base, position=gpt2.LearnedPositions),
+            "none": replace(base, position=common.Position),
+        }
+        variants = [Variant("RoPE 1e4", base), *(Variant(key, cfg, "RoPE 1e4") for key, cfg in others.items())]
+        return Plan(name, tuple(variants), eval_factor=LENGTH_FACTOR, control=False)
+    if name == "qknorm":
+        pair = Variant("no QKNorm", replace(new, qk_norm=nn.Identity)), Variant("QKNorm", new, "no QKNorm")
+        return Plan(name, pair, fixed_rates=(3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3), control=False)
+    if name == "kv_heads":
+        base = match_parameters(replace(new, n_kv_groups=shape.n_heads), old)
+        variants = [Variant("MHA", base)]
+        for heads in (n for n in range(shape.n_heads - 1, 0, -1) if shape.n_heads % n == 0):
+            cfg = fit(replace(base, n_kv_groups=heads), base)
+            variants.append(Variant("MQA" if heads == 1 else f"GQA {heads}", cfg, "MHA"))
+        return Plan(name, tuple(variants), control=False)
+    return _from_specs(list(dict.fromkeys(models)), shape, match)
+
+
+def shrunken(text: str, shape: Shape | None, **fixed: Any) -> Config:
+    """A spec's base at `shape`, and then its changes, whose numbers therefore mean the small model."""
+    base, changes = specs.split(text)
+    cfg = specs.parse(base).cfg
+    cfg = specs.apply_changes(replace(resize(cfg, shape) if shape else cfg, **fixed), changes, base)
+    specs.require_buildable(cfg, text)
+    return cfg
+
+
+def _from_specs(models: Sequence[str], shape: Shape, match: bool) -> Plan:
+    if len(models) < 2:
+        raise LabError("An ablation compares: give two specs or more, the baseline first, as in gpt2 gpt2+ffn=swiglu.")
+    variants = [Variant(models[0], shrunken(models[0], shape))]
+    for text in models[1:]:
+        cfg = shrunken(text, shape)
+        if match and not specs.split(text)[1].keys() & {"hidden_dim", "emb_dim", "n_layers"}:
+            cfg = match_parameters(cfg, variants[0].cfg)
+        variants.append(Variant(text, cfg, models[0]))
+    for variant in variants:
+        if variant.cfg.vocab_size < shape.vocab_size or variant.cfg.context_length < shape.context_length:
+            raise LabError(f"{variant.name} is too small for this profile's vocabulary or context. Drop that change.")
+    return Plan("specs", tuple(variants))
+
+
+def _take(cfg: Config, *steps: str) -> dict[str, Any]:
+    return {name: cfg[name] for step in steps for name in STEPS[step]}

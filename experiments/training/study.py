@@ -1,0 +1,201 @@
+"""Running a plan: the same learning-rate search for every variant, and then fresh, paired seeds."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import LabError, costs
+from common.checkpoint import describe
+from experiments.harness import results, specs, timing
+from experiments.harness.results import Recorder, Result, Row
+from experiments.harness.terminal import duration, notice
+from experiments.training import ranks
+from experiments.training.data import Corpus
+from experiments.training.plans import CONTROL, Plan, Profile, Variant
+from experiments.training.trainer import Recipe, Trainer, batch_at, watching_logits
+
+CURVE_POINTS = 8
+CONTROL_SEED_OFFSET = 1_000_000
+BASIS = {
+    **dict.fromkeys(("val_loss", "tune_loss", "loss", "max_logit", "decode_ms"), "measured"),
+    **dict.fromkeys(("parameters", "non_embedding", "kv_bytes"), "formula"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    variant: Variant
+    lr: float
+    seed: int
+    searching: bool = False
+
+    def __str__(self) -> str:
+        return f"{'search' if self.searching else 'run'} {self.variant.name} lr={self.lr:g} seed={self.seed}"
+
+
+def next_rate(losses: dict[float, float]) -> float | None:
+    """A best rate at the edge of the grid may not be the best there is: go one step further that way."""
+    best = min(sorted(losses), key=lambda rate: losses[rate])
+    return best / 2 if best == min(losses) else best * 2 if best == max(losses) else None
+
+
+class Study:
+    def __init__(
+        self, plan: Plan, profile_name: str, profile: Profile, corpus: Corpus, device: torch.device, precision: str,
+        seed: int = 0,
+    ) -> None:  # fmt: skip
+        self.plan, self.profile, self.corpus, self.device, self.seed = plan, profile, corpus, device, seed
+        context = profile.shape.context_length
+        steps = max(CURVE_POINTS, math.ceil(plan.token_budget(profile) / (profile.batch * context)))
+        self.recipe = Recipe(steps, profile.batch, context, lr=0.0, precision=precision)
+        corpus.require(self.recipe.tokens, context * plan.eval_factor, profile.passes)
+        self.settings = {
+            "plan": plan.name,
+            "profile": profile_name,
+            **asdict(profile),
+            "tokens": self.recipe.tokens,
+            "precision": precision,
+            "seed": seed,
+            "data": corpus.name,
+            "data_sha256": corpus.sha256,
+            "fixed_rates": plan.fixed_rates,
+            "comparisons": plan.comparisons,
+            "variants": {variant.name: describe(variant.cfg) for variant in plan.variants},
+        }
+        self.deadline = math.inf
+
+    def measure(self, name: str, out: Path | None, minutes: float | None = None) -> Result:
+        """With `minutes`, start no run that would end after that: the result is then unfinished, and resumes."""
+        self.deadline = time.monotonic() + 60 * (minutes or math.inf)
+        self.recorder = Recorder(name, out, self.device, self.settings, BASIS, reuse=True)
+        if out is not None and results.exists(out, name):
+            self._refuse_other_settings(results.load(out, name), out)
+        ranks.gather(None)  # every rank has read the files before one writes them
+        if ranks.rank():
+            self.recorder.folder = None
+        if self.recorder.result.meta["complete"]:
+            return self.recorder.result
+        self._estimate()
+        try:
+            rates = {v.name: self.plan.fixed_rates for v in self.plan.variants} if self.plan.fixed_rates else self._search()
+            self._train_all(self._final_runs(rates))
+        except TimeoutError:
+            self._say("Time is up. The same command goes on from here.")
+            return self.recorder.result
+        if ranks.rank() == 0:
+            self._time_decode()
+        return self.recorder.finish()
+
+    def _refuse_other_settings(self, earlier: Result, out: Path) -> None:
+        before, now = earlier.meta["settings"], self.recorder.result.meta["settings"]
+        if changed := [key for key in now if before.get(key) != now[key]]:
+            raise LabError(
+                f"{out / earlier.name}.json is from other settings ({', '.join(changed)}), and its runs would be lost. "
+                "Repeat those settings, choose another --out, or add --restart."
+            )
+
+    def _estimate(self) -> None:
+        trainer = Trainer(self.plan.variants[-1].cfg, replace(self.recipe, lr=1e-3), self.device)
+        batch = batch_at(self.corpus, self.recipe, 0)
+        steps = [timing.timed(lambda: trainer.train_step(batch), self.device) for _ in range(9)]
+        self.run_seconds = 1.15 * statistics.median(steps) * self.recipe.steps  # evaluation adds about 15%
+        searches = 0 if self.plan.fixed_rates else len(self.profile.rates)
+        finals = self.profile.seeds * max(1, len(self.plan.fixed_rates))
+        total = len(self.plan.variants) * (searches + finals) + self.plan.control * finals
+        left = max(total - len(self.recorder.result.meta["cells"]), 0)
+        self._say(
+            f"{left} runs of {self.recipe.tokens:,} tokens are left: about "
+            f"{duration(left * self.run_seconds / ranks.size())}, and more if a search extends its grid."
+        )
+
+    def _search(self) -> dict[str, tuple[float, ...]]:
+        grids = {variant.name: list(self.profile.rates) for variant in self.plan.variants}
+        losses: dict[str, dict[float, float]] = {}
+        for _ in range(self.profile.extensions + 1):
+            self._train_all([Run(v, lr, self.seed, searching=True) for v in self.plan.variants for lr in grids[v.name]])
+            found = self.recorder.result.tables["search"].set_index(["variant", "lr"])["tune_loss"].astype(float)
+            for name, grid in grids.items():
+                losses[name] = {lr: float(found.fillna(math.inf)[name, lr]) for lr in grid}
+                if further := next_rate(losses[name]):
+                    grid.append(further)
+        self.recorder.result.meta["rate_at_edge"] = [name for name, tried in losses.items() if next_rate(tried)]
+        return {name: (min(tried, key=lambda lr: tried[lr]),) for name, tried in losses.items()}  # noqa: B023
+
+    def _final_runs(self, rates: dict[str, tuple[float, ...]]) -> list[Run]:
+        baseline = self.plan.variants[0]
+        variants = [*[Variant(CONTROL, baseline.cfg)] * self.plan.control, *self.plan.variants]
+        rates = {**rates, CONTROL: rates[baseline.name]}
+        seeds = range(self.seed + 1, self.seed + 1 + self.profile.seeds)  # the search's own seed would flatter
+        return [Run(variant, lr, seed) for seed in seeds for variant in variants for lr in rates[variant.name]]
+
+    def _train_all(self, runs: Sequence[Run]) -> None:
+        left = [run for run in runs if not self.recorder.done(run)]
+        while left:
+            if any(ranks.gather(time.monotonic() + self.run_seconds > self.deadline)):
+                raise TimeoutError
+            wave, left = left[: ranks.size()], left[ranks.size() :]
+            own = self._train(wave[ranks.rank()]) if ranks.rank() < len(wave) else {}
+            for run, tables in zip(wave, ranks.gather(own), strict=False):
+                self.recorder.add(run, **tables)
+                row = tables["search" if run.searching else "rows"][0]
+                loss = row["tune_loss" if run.searching else "val_loss"]
+                self._say(f"[{len(runs) - len(left)}/{len(runs)}] {run}: {row['status']}, loss {loss:.4f}")
+
+    def _train(self, run: Run) -> dict[str, list[Row]]:
+        # The control differs from the baseline as a swapped part does by chance alone: in its initial weights.
+        init_seed = run.seed + CONTROL_SEED_OFFSET * (run.variant.name == CONTROL)
+        recipe, cfg = replace(self.recipe, lr=run.lr, seed=run.seed, init_seed=init_seed), run.variant.cfg
+        trainer = Trainer(cfg, recipe, self.device)
+        identity: dict[str, Any] = {"variant": run.variant.name, "seed": run.seed, "lr": run.lr}
+        split, length = "tune" if run.searching else "val", recipe.context
+        held_out = self.corpus.held_out(split, length, self.profile.eval_tokens)
+        marks = {round(recipe.steps * point / CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)}
+        curve = []
+        while trainer.step < recipe.steps and math.isfinite(trainer.train_step(batch_at(self.corpus, recipe, trainer.step))):
+            if trainer.step in marks and not run.searching:
+                loss = trainer.loss_by_position(held_out[::8]).mean().item()
+                curve.append({**identity, "tokens": trainer.step * recipe.batch * length, "loss": round(loss, 5)})
+        loss = trainer.loss_by_position(held_out).mean().item()
+        learned = trainer.step == recipe.steps and loss < math.log(cfg.vocab_size)  # better than a blind guess
+        row = {**identity, "status": "ok" if learned else "diverged", f"{split}_loss": loss if learned else math.nan}
+        if run.searching:
+            return {"search": [row]}
+        with watching_logits(trainer.model) as logits:
+            trainer.loss_by_position(held_out[:: max(1, len(held_out) // 32)])
+        row |= {
+            "max_logit": max(logits, default=math.nan),
+            "parameters": costs.n_parameters(cfg),
+            "non_embedding": costs.n_non_embedding_parameters(cfg),
+            "hidden_dim": cfg.hidden_dim,
+            "kv_bytes": costs.kv_bytes(cfg),
+        }
+        tables = {"rows": [row], "curves": curve}
+        if self.plan.eval_factor > 1 and learned:
+            long = self.corpus.held_out("val", length * self.plan.eval_factor, 2 * self.profile.eval_tokens)
+            bins = trainer.loss_by_position(long).view(-1, length // 8).mean(1).tolist()
+            tables["positions"] = [
+                {**identity, "position": (i + 1) * length // 8, "loss": round(loss, 5)} for i, loss in enumerate(bins)
+            ]
+        return tables
+
+    def _time_decode(self) -> None:
+        """After all the training, when the machine is quiet. At this size it is mostly PyTorch's overhead."""
+        trials = {
+            variant.name: timing.decode_trial(
+                specs.random_model(variant.cfg, self.device, torch.float32), self.recipe.context, batch=1, steps=16
+            )
+            for variant in self.plan.variants
+        }
+        medians = {name: 1e3 * statistics.median(times) for name, times in timing.interleave(trials, 15).items()}
+        medians[CONTROL] = medians[self.plan.variants[0].name]
+        self.recorder.result.rows["decode_ms"] = self.recorder.result.rows["variant"].map(medians).round(4)
+
+    def _say(self, message: str) -> None:
+        if ranks.rank() == 0:
+            notice(message)

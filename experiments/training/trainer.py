@@ -1,0 +1,184 @@
+"""One training run. Step n depends on the seed and n alone, which is what makes a resumed run exact."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from common import Config, Decoder, LabError
+from experiments.harness.devices import DTYPES
+from experiments.training import ranks
+from experiments.training.data import Corpus
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch: int  # sequences in a step, over all ranks and accumulation passes
+    context: int
+    lr: float
+    seed: int = 0  # orders the data, and draws the weights and the dropout
+    init_seed: int | None = None  # draws the weights instead, when set
+    warmup: float = 0.1  # the share of the steps
+    weight_decay: float = 0.1
+    clip: float = 1.0
+    accumulate: int = 1
+    precision: str = "float32"  # of the forward pass; the weights and the optimiser stay in float32
+    checkpointing: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch * self.context
+
+    def learning_rate(self, step: int) -> float:
+        """Linear warm-up, then a cosine down to a tenth."""
+        warm = max(1, round(self.warmup * self.steps))
+        if step < warm:
+            return self.lr * (step + 1) / warm
+        return self.lr * (0.55 + 0.45 * math.cos(math.pi * (step + 1 - warm) / (self.steps - warm)))
+
+
+@lru_cache(maxsize=2)
+def _shuffled(n_windows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(n_windows)
+
+
+def batch_at(corpus: Corpus, recipe: Recipe, step: int) -> Tensor:
+    """[batch, context + 1]. No window returns until all have been seen."""
+    n_windows = corpus.n_windows("train", recipe.context)
+    places = (divmod(i, n_windows) for i in range(step * recipe.batch, (step + 1) * recipe.batch))
+    which = np.array([_shuffled(n_windows, recipe.seed, epoch)[i] for epoch, i in places])
+    return corpus.windows("train", recipe.context, which)
+
+
+class Trainer:
+    """`parallel` is "none", "ddp" (each rank holds everything) or "fsdp" (ZeRO-3: each holds a shard)."""
+
+    def __init__(self, cfg: Config, recipe: Recipe, device: torch.device, parallel: str = "none") -> None:
+        self.recipe, self.device, self.parallel, self.step = recipe, device, parallel, 0
+        self.rank, self.n_ranks = (0, 1) if parallel == "none" else (ranks.rank(), ranks.size())
+        if recipe.batch % (self.n_ranks * recipe.accumulate):
+            raise LabError(
+                f"A batch of {recipe.batch} can't be split over {self.n_ranks} rank(s) and {recipe.accumulate} "
+                f"accumulation pass(es). Make --batch a multiple of {self.n_ranks * recipe.accumulate}."
+            )
+        init_seed = recipe.seed if recipe.init_seed is None else recipe.init_seed
+        torch.manual_seed(init_seed)
+        self.model = Decoder(cfg)
+        self.model.init_weights(init_seed)
+        self.model.to(device)
+        for block in self.model.trf_blocks if recipe.checkpointing else ():
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+        self.wrapped = self._distribute()
+        parameters = list(self.model.parameters())
+        groups = [
+            {"params": [p for p in parameters if p.dim() > 1], "weight_decay": recipe.weight_decay},
+            {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},  # gains and biases
+        ]
+        self.optimizer = torch.optim.AdamW(groups, recipe.lr, betas=(0.9, 0.95), fused=True)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "float16")
+
+    def _distribute(self) -> nn.Module:
+        if self.parallel == "ddp":
+            return nn.parallel.DistributedDataParallel(
+                self.model, gradient_as_bucket_view=True, find_unused_parameters=self.model.cfg.n_experts > 0
+            )
+        if self.parallel == "fsdp":
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            if self.model.cfg.n_experts:
+                raise LabError("Ranks route to different experts, which FSDP2 can't reduce. Use --parallel ddp.")
+            mesh = init_device_mesh(self.device.type, (self.n_ranks,))
+            for module in (*self.model.trf_blocks, self.model):
+                fully_shard(module, mesh=mesh)
+        return self.model
+
+    def train_step(self, batch: Tensor) -> float:
+        """One optimiser step on this rank's share of the batch. Returns the loss over the whole of it."""
+        recipe = self.recipe
+        self.model.train()
+        torch.manual_seed(zlib.crc32(f"{recipe.seed} {self.step} {self.rank}".encode()))
+        for group in self.optimizer.param_groups:
+            group["lr"] = recipe.learning_rate(self.step)
+        pieces = batch.chunk(self.n_ranks)[self.rank].to(self.device).chunk(recipe.accumulate)
+        total = torch.zeros((), device=self.device)
+        for index, piece in enumerate(pieces, 1):
+            postpone = self.parallel == "ddp" and index < len(pieces)  # gradients travel once a step
+            with self.wrapped.no_sync() if postpone else nullcontext():  # type: ignore[operator]
+                loss = self._losses(piece).mean() / len(pieces)
+                self.scaler.scale(loss).backward()
+            total += loss.detach()
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip, foreach=self.device.type != "mps")
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.step += 1
+        if self.n_ranks > 1:
+            torch.distributed.all_reduce(total)
+        return total.item() / self.n_ranks
+
+    @torch.no_grad()
+    def loss_by_position(self, windows: Tensor) -> Tensor:
+        """Held-out windows [n, length + 1] -> the mean loss at each position, [length]."""
+        self.model.eval()
+        pieces = windows.split(max(1, 2048 // windows.shape[1]))
+        total = torch.stack([self._losses(piece.to(self.device)).sum(0) for piece in pieces]).sum(0)
+        if self.parallel == "fsdp":
+            self.model.reshard()  # type: ignore[operator]  # with no backward pass, the root stays gathered
+        return total.cpu() / len(windows)
+
+    def _losses(self, windows: Tensor) -> Tensor:
+        dtype = DTYPES[self.recipe.precision]
+        with torch.autocast(self.device.type, dtype) if dtype != torch.float32 else nullcontext():
+            logits = self.wrapped(windows[:, :-1])
+        targets = windows[:, 1:]
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(targets)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole tensors, whatever the sharding. Every rank must call this."""
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+        model, optimizer = get_state_dict(self.wrapped, self.optimizer, options=StateDictOptions(full_state_dict=True))
+        return {"step": self.step, "model": model, "optimizer": optimizer, "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_dict
+
+        set_state_dict(
+            self.wrapped,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+            options=StateDictOptions(full_state_dict=True),
+        )
+        self.scaler.load_state_dict(state["scaler"])
+        self.step = state["step"]
+
+
+@contextmanager
+def watching_logits(model: Decoder) -> Iterator[list[float]]:
+    """Collect the largest attention logit, q . k / sqrt(head_dim) over visible pairs, of each attention call."""
+    largest: list[float] = []
+    kernel = model.kernel
+
+    def watch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop: float, share: Any) -> Tensor:
+        scores = q.float() @ share(k).float().transpose(2, 3) / math.sqrt(q.shape[-1])
+        largest.append(scores.tril().abs().max().item())
+        return kernel(q, k, v, mask, drop, share)
+
+    model.kernel = watch
+    try:
+        yield largest
+    finally:
+        model.kernel = kernel
