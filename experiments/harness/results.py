@@ -2,16 +2,18 @@
 
 import importlib.metadata
 import json
+import math
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 import torch
@@ -19,10 +21,11 @@ import torch
 from common import LabError
 from common.files import read_json, replacing, write_json
 from experiments.harness import devices
-from experiments.harness.terminal import notice
+from experiments.harness.terminal import notice, progress
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
+Cell = TypeVar("Cell")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run such a cell
 _TEXT_COLUMNS = ("cell", "model", "variant", "reference", "status", "note")
 
@@ -109,8 +112,10 @@ class Recorder:
         basis: Mapping[str, str],
         *,
         reuse: bool = False,
+        minutes: float | None = None,
     ) -> None:
         self.folder = folder
+        self.deadline, self.out_of_time = time.monotonic() + 60 * (minutes or math.inf), False
         meta = {
             "format_version": FORMAT_VERSION,
             "command": _command(),
@@ -139,6 +144,15 @@ class Recorder:
     def done(self, cell: object) -> bool:
         return str(cell) in self.result.meta["cells"]
 
+    def pending(self, cells: Sequence[Cell]) -> Iterator[Cell]:
+        """The cells that are still to do, with progress shown, for as long as the time lasts."""
+        for cell in progress([cell for cell in cells if not self.done(cell)], self.result.name):
+            if time.monotonic() > self.deadline and "rows" in self.result.tables:
+                notice("Time is up before this one. The same command goes on from here.")
+                self.out_of_time = True
+                return
+            yield cell
+
     def add(self, cell: object, rows: Sequence[Row] = (), **more_tables: Sequence[Row]) -> None:
         tables = self.result.tables
         for table, new in {"rows": rows, **more_tables}.items():
@@ -149,7 +163,7 @@ class Recorder:
         self._save()
 
     def finish(self) -> Result:
-        self.result.meta["complete"] = True
+        self.result.meta["complete"] = not self.out_of_time
         self._save()
         return self.result
 

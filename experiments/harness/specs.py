@@ -20,6 +20,7 @@ from common import Config, Decoder, LabError, checkpoint, costs
 from common.config import SLOTS
 from common.hub import CONFIG_FILES, HubConfig, is_hub_id, locate
 from experiments.harness import devices
+from experiments.harness.random_weights import random_model
 from experiments.harness.terminal import notice
 from gpt2.model import spare_kv_groups
 
@@ -74,6 +75,16 @@ class Spec:
         trained_here = checkpoint.is_checkpoint(Path(self.source).expanduser())
         return (qwen3 if trained_here else _family(self.source)).load_tokenizer(self.source)
 
+    def facts(self) -> dict[str, Any]:
+        """All that a report says of the model, so that drawing never has to build one."""
+        return {
+            "config": {key: label(key, value) if key in SLOTS else value for key, value in vars(self.cfg).items()},
+            "weights": "random" if self.source is None else "real",
+            "parameters": costs.parameter_counts(self.cfg),
+            "active_parameters": costs.n_active_parameters(self.cfg),
+            "kv_heads": costs.kv_heads(self.cfg),
+        }
+
     def require_room(self, device: torch.device, dtype: torch.dtype) -> None:
         needed, free = costs.n_parameters(self.cfg) * dtype.itemsize, devices.free_bytes(device)
         if needed > free:
@@ -83,24 +94,11 @@ class Spec:
             )
 
 
-def random_model(cfg: Config, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
-    """Each weight is made on its device and in its dtype, so no float32 copy of the whole model ever exists."""
-
-    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.dtype == dtype or not parameter.is_floating_point():
-            return None
-        return nn.Parameter(parameter.to(dtype), parameter.requires_grad)
-
-    torch.manual_seed(seed)
-    with device, nn.modules.module.register_module_parameter_registration_hook(place):
-        return Decoder(cfg).eval()
-
-
 def parse_all(texts: Sequence[str], *, pretrained: bool = False) -> list[Spec]:
     return [parse(text, pretrained=pretrained) for text in dict.fromkeys(texts)]
 
 
-def parse(text: str, *, pretrained: bool = False, build_parts: bool = True) -> Spec:
+def parse(text: str, *, pretrained: bool = False) -> Spec:
     """With `pretrained`, a bare preset means its release, and random weights are refused."""
     base, changes = split(text)
     preset = PRESETS.get(base.lower())
@@ -116,8 +114,7 @@ def parse(text: str, *, pretrained: bool = False, build_parts: bool = True) -> S
         if source is not None:
             notice(f"{text} changes the checkpoint, so it keeps the shape and gets random weights.")
         source = None
-    if build_parts:
-        require_buildable(cfg, text)
+    require_buildable(cfg, text)
     return Spec(text, cfg, source)
 
 

@@ -57,20 +57,17 @@ def fill(model: common.Decoder, cache: common.Cache, batch: int, tokens: int) ->
             layer.pair = layer.pair[0].repeat(1, 1, tokens, 1), layer.pair[1].repeat(1, 1, tokens, 1)
 
 
-def decode_trial(
-    model: common.Decoder, context: int, batch: int, steps: int, cache: common.Cache | None = None
-) -> Trial:
-    """Seconds a step of the real loop, for the `steps` tokens that end at `context`. No prompt token counts."""
+def decode_seconds(model: common.Decoder, cache: common.Cache, context: int, batch: int, steps: int) -> float:
+    """Seconds a step of the real loop, over the `steps` tokens that end at `context`. No prompt token counts."""
     steps = min(steps, context - 2)
-    start = context - steps - 1
-    own_cache = cache or model.new_cache(context)
-    fill(model, own_cache, batch, start)
+    cache.truncate(context - steps - 1)
+    return timed(lambda: common.generate(model, [[1]] * batch, steps, cache=cache), model.device) / steps
 
-    def trial() -> float:
-        own_cache.truncate(start)
-        return timed(lambda: common.generate(model, [[1]] * batch, steps, cache=own_cache), model.device) / steps
 
-    return trial
+def decode_trial(model: common.Decoder, context: int, batch: int, steps: int) -> Trial:
+    cache = model.new_cache(context)
+    fill(model, cache, batch, context - 1)
+    return lambda: decode_seconds(model, cache, context, batch, steps)
 
 
 def first_token_trial(model: common.Decoder, context: int, batch: int, use_cache: bool = True) -> Trial:

@@ -12,7 +12,8 @@ import torch
 
 from common import LabError, costs
 from common.checkpoint import describe
-from experiments.harness import results, specs, timing
+from experiments.harness import results, timing
+from experiments.harness.random_weights import random_model
 from experiments.harness.results import Recorder, Result, Row
 from experiments.harness.terminal import duration, notice
 from experiments.training import ranks
@@ -188,7 +189,7 @@ class Study:
         """After all the training, when the machine is quiet. At this size it is mostly PyTorch's overhead."""
         trials = {
             variant.name: timing.decode_trial(
-                specs.random_model(variant.cfg, self.device, torch.float32), self.recipe.context, batch=1, steps=16
+                random_model(variant.cfg, self.device, torch.float32), self.recipe.context, batch=1, steps=16
             )
             for variant in self.plan.variants
         }

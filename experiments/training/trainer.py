@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,9 +61,14 @@ def batch_at(corpus: Corpus, recipe: Recipe, step: int) -> Tensor:
 
 
 class Trainer:
-    """`parallel` is "none", "ddp" (each rank holds everything) or "fsdp" (ZeRO-3: each holds a shard)."""
+    """`parallel` is "none", "ddp" (each rank holds everything) or "fsdp" (ZeRO-3: each holds a shard).
 
-    def __init__(self, cfg: Config, recipe: Recipe, device: torch.device, parallel: str = "none") -> None:
+    `model` puts another module from ids to logits in the Decoder's place, for the peer benchmark.
+    """
+
+    def __init__(
+        self, cfg: Config, recipe: Recipe, device: torch.device, parallel: str = "none", model: nn.Module | None = None
+    ) -> None:
         self.recipe, self.device, self.parallel, self.step = recipe, device, parallel, 0
         self.rank, self.n_ranks = (0, 1) if parallel == "none" else (ranks.rank(), ranks.size())
         if recipe.batch % (self.n_ranks * recipe.accumulate):
@@ -73,9 +78,10 @@ class Trainer:
             )
         init_seed = recipe.seed if recipe.init_seed is None else recipe.init_seed
         torch.manual_seed(init_seed)
-        self.model = Decoder(cfg)
-        self.model.init_weights(init_seed)
-        self.model.to(device)
+        if model is None:
+            model = Decoder(cfg)
+            model.init_weights(init_seed)
+        self.model = cast(Decoder, model.to(device))
         for block in self.model.trf_blocks if recipe.checkpointing else ():
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
         self.wrapped = self._distribute()

@@ -1,0 +1,82 @@
+"""Fused projections: Q, K and V read the same input, and so do gate and up. One product replaces two or three."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.fast.linear import NarrowLinear
+from common.fast.model import FastDecoder, RungUnavailable
+
+_SHARE_AN_INPUT = {"att": ("W_query", "W_key", "W_value"), "ff": ("fc1", "fc2")}
+
+
+class _Slice(nn.Module):
+    """Stands where a Linear stood. A part that feeds it anything but its own input still gets the right answer."""
+
+    def __init__(self, linear: nn.Module) -> None:
+        super().__init__()
+        self.linear = linear
+        self.ready: list[Tensor] = []  # during a call of the part: its input, and this slice of the fused product
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ready[1] if self.ready and x is self.ready[0] else self.linear(x)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name == "linear" else getattr(self.linear, name)
+
+
+class Fused(nn.Module):
+    """Wraps a part, whose own forward runs unchanged."""
+
+    def __init__(self, part: nn.Module, names: tuple[str, ...]) -> None:
+        super().__init__()
+        linears = [getattr(part, name) for name in names]
+        self.part, self.names, self.sizes = part, names, [linear.out_features for linear in linears]
+        weight = _stack([linear.weight for linear in linears])
+        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+        scale = torch.cat([linear.scale for linear in linears]) if weight.dtype == torch.int8 else None
+        self.product = NarrowLinear(weight, bias, scale)
+        for name, linear in zip(names, linears, strict=True):
+            setattr(part, name, _Slice(linear))
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        product = self.product
+        fused = F.linear(x, product.weight, product.bias) if product.scale is None else product(x)
+        slices = [getattr(self.part, name) for name in self.names]
+        for piece, output in zip(slices, fused.split(self.sizes, dim=-1), strict=True):
+            piece.ready = [x, output]
+        out = self.part(x, *context)
+        for piece in slices:
+            piece.ready = []
+        return out
+
+
+def _stack(weights: list[Tensor]) -> Tensor:
+    """The matrices as one, with the originals turned into views of it, so that no weight is held twice."""
+    first, rows = weights[0], sum(len(weight) for weight in weights)
+    offsets = [first.storage_offset() + sum(w.numel() for w in weights[:i]) for i in range(len(weights))]
+    places = [(w.untyped_storage().data_ptr(), w.storage_offset()) for w in weights if w.is_contiguous()]
+    if places == [(first.untyped_storage().data_ptr(), offset) for offset in offsets]:  # fused before
+        return first.detach().as_strided((rows, first.shape[1]), first.stride())
+    stacked = torch.cat(weights)
+    for weight, view in zip(weights, stacked.split([len(weight) for weight in weights]), strict=True):
+        weight.data = view
+    return stacked
+
+
+def _can_fuse(part: nn.Module, names: tuple[str, ...]) -> bool:
+    linears: list[Any] = [getattr(part, name, None) for name in names]
+    if not all(type(linear) in (nn.Linear, NarrowLinear) for linear in linears):
+        return False
+    chained = names == _SHARE_AN_INPUT["ff"] and not hasattr(part, "fc3")  # without a gate, fc2 reads fc1's output
+    return not chained and len({(linear.in_features, linear.bias is None) for linear in linears}) == 1
+
+
+def fuse_projections(model: FastDecoder) -> None:
+    found = [(b, key) for b in model.trf_blocks for key, names in _SHARE_AN_INPUT.items() if _can_fuse(getattr(b, key), names)]
+    if not found:
+        raise RungUnavailable("no part has W_query, W_key and W_value, or fc1, fc2 and fc3")
+    for block, key in found:
+        setattr(block, key, Fused(getattr(block, key), _SHARE_AN_INPUT[key]))

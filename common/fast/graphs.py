@@ -1,0 +1,92 @@
+"""CUDA graphs: record a decode step's few hundred kernel launches once, and replay them with one call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from common.cache import StaticCache
+from common.fast.compiled import PlainStep
+from common.fast.model import DecodeStep, FastDecoder, RungUnavailable, bucket
+
+Work = Callable[[], Tensor]
+
+
+class CudaRecorder:
+    """Turns work into its replay. The graphs of one cache share a memory pool, since they never run at once."""
+
+    def __init__(self) -> None:
+        self.pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Work) -> Work:
+        # Compiling and library set-up can't be captured, so run once first. That writes the same cache slot twice.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            work()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self.pool):
+            logits = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return logits
+
+        return replay
+
+
+@dataclass
+class _Recordings:
+    """A graph knows addresses, not tensors: it is good for one cache's storage and these input buffers."""
+
+    storage: list[tuple[int, torch.Size]]
+    ids: Tensor
+    slots: Tensor
+    pad: Tensor
+    record: Callable[[Work], Work]
+    replays: dict[int, Work] = field(default_factory=dict)  # by bucketed span
+
+
+class GraphedStep:
+    def __init__(self, step: DecodeStep, recorder: Callable[[], Callable[[Work], Work]] = CudaRecorder) -> None:
+        self.step, self.recorder = step, recorder
+        self.recordings: WeakKeyDictionary[StaticCache, _Recordings] = WeakKeyDictionary()
+
+    def __call__(self, ids: Tensor, slots: Tensor, span: int, pad: Tensor | None, cache: StaticCache) -> Tensor:
+        storage = [(tensor.data_ptr(), tensor.shape) for tensor in cache.tensors()]
+        own = self.recordings.get(cache)
+        if own is None or own.storage != storage:  # a new cache, or one that has grown
+            buffers = ids.new_zeros(len(ids), 1), slots.clone(), ids.new_zeros(len(ids))
+            own = self.recordings[cache] = _Recordings(storage, *buffers, self.recorder())
+        own.ids.copy_(ids)
+        own.slots.copy_(slots)
+        own.pad.zero_() if pad is None else own.pad.copy_(pad)
+        span = bucket(span, cache.capacity)
+        if span not in own.replays:
+            own.replays[span] = own.record(lambda: self.step(own.ids, own.slots, span, own.pad, cache))
+        return own.replays[span]().clone()  # the next replay overwrites its output
+
+
+def capture_decode(model: FastDecoder) -> None:
+    if model.device.type != "cuda":
+        raise RungUnavailable("it needs a CUDA device")
+    step = model.decode or PlainStep(model)
+
+    # A host read inside a capture leaves CUDA in a bad state, so find one beforehand.
+    ids, cache = torch.zeros(1, 2, dtype=torch.long, device=model.device), model.new_cache(4)
+    assert isinstance(cache, StaticCache)
+    model(ids, cache)
+    inputs = ids[:, :1].clone(), ids[0, :1] + 2, 3, ids[:, 0].clone(), cache
+    step(*inputs)
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(*inputs)
+    except RuntimeError:
+        raise RungUnavailable("a part reads a tensor on the host") from None
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    model.decode = GraphedStep(step)

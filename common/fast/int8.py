@@ -1,0 +1,84 @@
+"""The two lossy rungs: 8-bit weights and an 8-bit KV cache. Each row of numbers has one scale."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from common.cache import StaticCache, StaticLayerCache
+from common.fast.linear import BLOCK, NarrowLinear
+from common.fast.model import FastDecoder
+from common.step import Step
+
+SCALE_BYTES = 4
+
+
+def quantise(rows: Tensor, scale_dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """[..., n] -> int8 [..., n] and float32 scales [..., 1], which `scale_dtype` holds exactly."""
+    scale = (rows.abs().amax(-1, keepdim=True).float() / 127).to(scale_dtype).float().clamp(min=1e-30)
+    return (rows / scale).round().clamp(-127, 127).to(torch.int8), scale
+
+
+def quantise_weights(model: FastDecoder) -> None:
+    """Round every Linear, and move the rounding's mean effect into its bias.
+
+    A few input features of a trained model are huge and nearly constant, so most of the error is a constant.
+    """
+    means = _mean_inputs(model)
+
+    def rounded(linear: nn.Linear) -> NarrowLinear:
+        blocks = linear.weight.split(max(1, BLOCK // linear.in_features))
+        pieces = [quantise(block, model.dtype) for block in blocks]
+        mean = means.get(linear, linear.weight.new_zeros(linear.in_features).float())
+        bias = torch.cat([(block - q * scale) @ mean for block, (q, scale) in zip(blocks, pieces, strict=True)])
+        weight, scale = (torch.cat(tensors) for tensors in zip(*pieces, strict=True))
+        return NarrowLinear(weight, bias if linear.bias is None else bias + linear.bias, scale.flatten())
+
+    model.replace_linears(rounded)
+
+
+def _mean_inputs(model: FastDecoder) -> dict[nn.Module, Tensor]:
+    """Over seeded random tokens, so no text is needed. The first few tokens are outliers, and are left out."""
+    means: dict[nn.Module, Tensor] = {}
+
+    def record(module: nn.Module, inputs: tuple[Tensor]) -> None:
+        rows = inputs[0].flatten(0, -2).float()
+        means[module] = rows[len(rows) // 8 :].mean(0)
+
+    hooks = [module.register_forward_pre_hook(record) for module in model.modules() if type(module) is nn.Linear]
+    length = min(64, model.cfg.context_length)
+    ids = torch.randint(model.cfg.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    model(ids.to(model.device))
+    for hook in hooks:
+        hook.remove()
+    return means
+
+
+def _pack(rows: Tensor) -> Tensor:
+    numbers, scale = quantise(rows)
+    return torch.cat([numbers, scale.flatten().view(torch.int8).view(*rows.shape[:-1], SCALE_BYTES)], dim=-1)
+
+
+def _unpack(packed: Tensor) -> Tensor:
+    scale = packed[..., -SCALE_BYTES:].flatten().clone().view(torch.float32)
+    return packed[..., :-SCALE_BYTES] * scale.view(*packed.shape[:-1], 1)
+
+
+class Int8LayerCache(StaticLayerCache):
+    """[batch, kv_heads, capacity, head_dim + 4] bytes: each key or value, and then its scale."""
+
+    def append(self, k: Tensor, v: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        keys, values = super().append(_pack(k), _pack(v), step)
+        return _unpack(keys).to(k.dtype), _unpack(values).to(v.dtype)
+
+
+class Int8Cache(StaticCache):
+    layers: Sequence[Int8LayerCache]
+
+    def __init__(self, n_layers: int, capacity: int) -> None:
+        super().__init__(n_layers, capacity)
+        self.layers = [Int8LayerCache(capacity) for _ in range(n_layers)]
+
+    def get(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        pair = super().get(layer)
+        return None if pair is None else (_unpack(pair[0]), _unpack(pair[1]))

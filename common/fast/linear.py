@@ -1,0 +1,58 @@
+"""A Linear whose weight stays narrow in memory: 16 bits as it came, or 8 with a scale for each row."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.fast import native
+
+FEW_ROWS = 12  # up to here a product is bound by reading the weights, and the native loop wins
+BLOCK = 1 << 22  # weights widened at a time, so that no wide copy of a whole matrix exists
+
+
+def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """A CPU without 16-bit units emulates them, several times slower than it multiplies in float32."""
+    if device.type != "cpu" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()):
+        return dtype
+    return torch.float32
+
+
+class NarrowLinear(nn.Module):
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.register_buffer("weight", weight.detach().contiguous())
+        self.register_buffer("bias", None if bias is None else bias.detach())
+        self.register_buffer("scale", scale)
+        self.matrix: native.Matrix | None = None
+
+    def bind(self) -> None:
+        """From now on, products with few rows run in the native loop."""
+        self.bound = [self.weight, *(None if t is None else t.float().contiguous() for t in (self.scale, self.bias))]
+        self.matrix = native.Matrix(*map(native.address, self.bound), *self.weight.shape, native.TYPES[self.weight.dtype])
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.numel() // self.in_features
+        if self.matrix is not None and rows <= FEW_ROWS and x.is_cpu and x.shape[-1] == self.in_features:
+            wide, out = x.float().contiguous(), torch.empty(*x.shape[:-1], self.out_features, dtype=torch.float32)
+            native.library().linear(self.matrix, wide.data_ptr(), out.data_ptr(), rows, torch.get_num_threads())
+            return out.to(x.dtype)
+        if torch.compiler.is_compiling() and self.scale is not None:  # the compiler fuses the widening into the sum
+            out = (x.float().unsqueeze(-2) * self.weight).sum(-1) * self.scale
+            return (out if self.bias is None else out + self.bias).to(x.dtype)
+        dtype = matmul_dtype(x.dtype, x.device)
+        if self.weight.dtype == dtype:
+            return F.linear(x, self.weight, self.bias)
+        wide, step = x.to(dtype), max(1, BLOCK // self.in_features)
+        blocks = [self._block(wide, slice(row, row + step)) for row in range(0, self.out_features, step)]
+        return (torch.cat(blocks, dim=-1) if blocks[1:] else blocks[0]).to(x.dtype)
+
+    def _block(self, x: Tensor, rows: slice) -> Tensor:
+        weight = self.weight[rows].to(x.dtype)
+        if self.scale is not None:
+            weight *= self.scale[rows, None].to(x.dtype)
+        return F.linear(x, weight, None if self.bias is None else self.bias[rows].to(x.dtype))

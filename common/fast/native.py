@@ -1,0 +1,91 @@
+"""Building kernels.cpp for this CPU, once, and the structs through which Python calls it."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from common.fast.model import RungUnavailable
+from common.files import cache_folder, replacing
+
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.cpp", "simd.h")]
+_FLAGS = ["-O3", "-std=c++17", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fPIC"]
+
+
+class Matrix(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weight", "scale", "bias")),
+        *((name, c_int64) for name in ("rows", "cols", "type")),
+    )
+
+
+class Norm(Structure):
+    _fields_ = (("scale", c_void_p), ("shift", c_void_p))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *((name, Norm) for name in ("norm1", "norm2", "q_norm", "k_norm")),
+        *((name, Matrix) for name in ("query", "key", "value", "out", "gate", "up", "down")),
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        ("layers", POINTER(Layer)),
+        ("n_layers", c_int64),
+        ("head_dim", c_int64),
+        ("eps", c_double),
+        ("final_norm", Norm),
+        ("head", Matrix),
+    )
+
+
+class Step(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("x", "logits", "cos", "sin", "pad")),
+        ("cache", POINTER(c_void_p)),
+        *((name, c_int64) for name in ("batch", "slot", "capacity", "row_bytes", "cache_type")),
+    )
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def library() -> ctypes.CDLL:
+    """CXX names the compiler, and CXXFLAGS replaces -march=native."""
+    return _build(os.environ.get("CXX", "c++"), os.environ.get("CXXFLAGS", "-march=native"))
+
+
+@cache
+def _build(compiler: str, target: str) -> ctypes.CDLL:
+    command = [compiler, *_FLAGS, *shlex.split(target)]
+    try:
+        # The compiler's own macros name its version and this CPU's instructions: a home folder may serve several CPUs.
+        macros = subprocess.run([*command, "-dM", "-E", "-x", "c++", "-"], input=b"", capture_output=True, check=True)
+        digest = hashlib.sha256(macros.stdout + b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
+        path = cache_folder() / f"kernels-{digest[:16]}.so"
+        if not path.is_file():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                subprocess.run([*command, "-shared", _SOURCES[0], "-o", partial], capture_output=True, check=True)
+        kernels = ctypes.CDLL(str(path))
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), "no message")
+        raise RungUnavailable(f"it needs a C++ compiler with OpenMP, such as GCC 12 ({cause})") from None
+    except OSError as error:
+        raise RungUnavailable(f"it needs a C++ compiler with OpenMP, such as GCC 12 ({error})") from None
+    kernels.linear.argtypes = [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int]
+    kernels.decode.argtypes = [POINTER(Model), POINTER(Step), c_int]
+    kernels.linear.restype = kernels.decode.restype = None
+    return kernels

@@ -1,0 +1,130 @@
+"""The CPU's counterpart of a CUDA graph: a whole decode step in one native call, for any mix of the built-in parts."""
+
+import ctypes
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from common import costs
+from common.cache import StaticCache
+from common.checkpoint import part_name
+from common.config import SLOTS, Config
+from common.decoder import Decoder
+from common.errors import LabError
+from common.fast import native
+from common.fast.int8 import SCALE_BYTES
+from common.fast.linear import FEW_ROWS, NarrowLinear, matmul_dtype
+from common.fast.model import FastDecoder, RungUnavailable
+from common.step import positions
+
+# The parts whose formulas kernels.cpp repeats. By exact name, since a subclass may compute anything.
+_KNOWN_PARTS = {
+    "torch.nn.modules.linear.Identity",
+    "common.step.Position",
+    *(f"gpt2.model.{name}" for name in ("LayerNorm", "LearnedPositions", "GELUFeedForward", "MultiHeadAttention")),
+    *(f"qwen3.model.{name}" for name in ("RMSNorm", "RoPE", "SwiGLU", "GroupedQueryAttention")),
+}
+
+
+def use_native_linears(model: FastDecoder) -> None:
+    if model.device.type != "cpu" or model.dtype not in native.TYPES:
+        raise RungUnavailable("it is for a CPU, in 32 or 16 bits")
+    native.library()
+    model.replace_linears(lambda linear: NarrowLinear(linear.weight, linear.bias))
+    for module in model.modules():
+        if isinstance(module, NarrowLinear):
+            module.bind()
+
+
+def use_native_step(model: FastDecoder) -> None:
+    if "native_linears" not in model.rungs:
+        raise RungUnavailable(model.skipped.get("native_linears", "it builds on native_linears"))
+    if unknown := [model.cfg[slot].__name__ for slot in SLOTS if part_name(model.cfg[slot]) not in _KNOWN_PARTS]:
+        raise RungUnavailable(f"it has no kernel for {unknown[0]}")
+    outline = costs.outline(model.cfg)
+    pairs = [(block, outline.trf_blocks[0]) for block in model.trf_blocks]
+    pairs += [(getattr(model, name), getattr(outline, name)) for name in ("pos_emb", "final_norm", "out_head")]
+    if len(model.trf_blocks) != model.cfg.n_layers or any(_layout(ours) != _layout(built) for ours, built in pairs):
+        raise RungUnavailable("the model's modules were changed or hooked after it was built")
+    if not _agrees_with_python(model.cfg):
+        raise RungUnavailable("a part's Python code no longer computes what the kernel does")
+    model.decode = NativeStep(model)
+    if matmul_dtype(model.dtype, model.device) == torch.bfloat16 and "int8_kv" not in model.rungs:
+        model.decode_batch = FEW_ROWS  # past this, the CPU's bfloat16 units beat float32 arithmetic
+
+
+def _layout(root: nn.Module) -> list[object]:
+    layout: list[object] = []
+    for module in root.modules():
+        if type(module) in (nn.Linear, NarrowLinear):
+            layout.append(module.weight.shape)
+        else:
+            layout += [type(module), [p.shape for p in module.parameters(recurse=False)], getattr(module, "eps", None)]
+        layout.append(bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)))
+    return layout
+
+
+def _agrees_with_python(cfg: Config) -> bool:
+    """Students edit the model files. A tiny float32 twin with large weights shows whether the kernel still fits."""
+    sizes = {"vocab_size": 16, "emb_dim": 24, "hidden_dim": 40, "head_dim": 8, "n_heads": 4, "n_kv_groups": 2}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        twin = Decoder(replace(cfg, **sizes, n_layers=1, context_length=96))  # type: ignore[arg-type]
+        for parameter in twin.parameters():
+            parameter.normal_(std=0.5)
+        ids = torch.randint(16, (1, 96))
+    fast = FastDecoder(twin)
+    use_native_linears(fast)
+    fast.decode = NativeStep(fast)
+    cache = fast.new_cache(96)
+    fast(ids[:, :-1], cache)
+    return torch.allclose(fast(ids[:, -1:], cache), twin.eval()(ids)[:, -1:], atol=1e-4, rtol=1e-4)
+
+
+class NativeStep:
+    def __init__(self, model: FastDecoder) -> None:
+        self.cfg, self.tok_emb, self.position = model.cfg, model.tok_emb, model.pos_emb
+        self.kv_heads, self.kernels = costs.kv_heads(model.cfg), native.library()
+        self.alive: list[object] = []  # the kernel holds bare addresses into these
+        layers = (native.Layer * self.cfg.n_layers)(*map(self._layer, model.trf_blocks))
+        tail = self._norm(model.final_norm), self._matrix(model.out_head)
+        self.model = native.Model(layers, len(layers), self.cfg.head_dim, self.cfg.norm_eps, *tail)
+
+    def __call__(self, ids: Tensor, slots: Tensor, span: int, pad: Tensor | None, cache: StaticCache) -> Tensor:
+        batch, tensors = len(ids), cache.tensors()
+        dtype = tensors[0].dtype
+        row = self.cfg.head_dim + SCALE_BYTES * (dtype == torch.int8)
+        shape = (batch, self.kv_heads, cache.capacity, row)
+        fits = all(t.shape == shape and t.dtype == dtype and t.is_cpu and t.is_contiguous() for t in tensors)
+        if not fits or len(tensors) != 2 * self.cfg.n_layers or dtype not in native.TYPES:
+            raise LabError("This cache was filled by a model of another shape. Use a new one.")
+        pad = None if pad is None else pad.long().expand(batch).contiguous()
+        pos = positions(slots, pad, batch)
+        x = self.position.embed(self.tok_emb(ids).float(), pos).contiguous()
+        angles = [t.contiguous() for t in self.position.cos_sin(pos)] if hasattr(self.position, "cos_sin") else [None] * 2  # type: ignore[operator, list-item]
+        logits = torch.empty(batch, 1, self.cfg.vocab_size, dtype=torch.float32)
+        step = native.Step(
+            *map(native.address, (x, logits, *angles, pad)),
+            (ctypes.c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors)),
+            *(batch, span - 1, cache.capacity, row * dtype.itemsize, native.TYPES[dtype]),
+        )
+        self.kernels.decode(self.model, step, torch.get_num_threads())
+        return logits.to(self.tok_emb.weight.dtype)
+
+    def _layer(self, block: nn.Module) -> native.Layer:
+        part = block.get_submodule
+        norms = [self._norm(part(name)) for name in ("norm1", "norm2", "att.q_norm", "att.k_norm")]
+        attention = [self._matrix(part(f"att.{name}")) for name in ("W_query", "W_key", "W_value", "out_proj")]
+        ffn = [self._matrix(linear) for linear in part("ff").children()]
+        return native.Layer(*norms, *attention, *[native.Matrix()] * (3 - len(ffn)), *ffn)
+
+    def _matrix(self, linear: nn.Module) -> native.Matrix:
+        assert isinstance(linear, NarrowLinear) and linear.matrix is not None
+        self.alive.append(linear.bound)
+        return linear.matrix
+
+    def _norm(self, norm: nn.Module) -> native.Norm:
+        vectors = [parameter.detach().float().contiguous() for parameter in norm.parameters()]  # scale, then shift
+        self.alive.append(vectors)
+        return native.Norm(*map(native.address, vectors))

@@ -1,0 +1,100 @@
+"""Memory meters. Each counts the bytes of tensors, which is less than what the process holds."""
+
+import gc
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from common import Config, costs
+from common.generation import PREFILL_CHUNK
+from experiments.harness import devices
+
+METERS = {
+    "cuda": "measured: CUDA's allocator",
+    "cpu": "measured: torch's own CPU allocations",
+    "mps": "traced: the tensors that operations return",
+}
+HEADROOM = 0.9  # of the free memory; the allocator and the system need the rest
+
+
+@dataclass
+class Usage:
+    """Bytes, counted from those in use at the start."""
+
+    peak: int = 0
+    kept: int = 0
+
+
+@contextmanager
+def meter(device: torch.device) -> Iterator[Usage]:
+    usage = Usage()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield usage
+        usage.peak = torch.cuda.max_memory_allocated(device) - before
+        usage.kept = torch.cuda.memory_allocated(device) - before
+    elif device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            yield usage
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        levels = list(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
+        usage.peak, usage.kept = max(levels), levels[-1]
+    else:  # MPS keeps no peak
+        with TensorTracker(usage):
+            yield usage
+
+
+class TensorTracker(TorchDispatchMode):
+    """Follows the storage of every tensor that an operation makes. It works on fake tensors too."""
+
+    def __init__(self, usage: Usage) -> None:
+        super().__init__()
+        self.usage = usage
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+        for storage in (t.untyped_storage() for t in tree_leaves(out) if isinstance(t, Tensor)):
+            if id(storage) not in given:  # else a view, or a write in place
+                given.add(id(storage))
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return out
+
+    def _count(self, nbytes: int) -> None:
+        self.usage.kept += nbytes
+        self.usage.peak = max(self.usage.peak, self.usage.kept)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def has_room(nbytes: float, device: torch.device) -> bool:
+    """Asked beforehand, because on a CPU running out of memory is no exception: the process is killed."""
+    return nbytes <= HEADROOM * devices.free_bytes(device)
+
+
+def working_bytes(cfg: Config, context: int, batch: int, dtype: torch.dtype, chunk: int = PREFILL_CHUNK) -> int:
+    """A generous estimate of the cache and the activations, for `has_room`. experiments.fit gives the exact figure."""
+    a_token = 4 * (3 * cfg.hidden_dim + 6 * cfg.emb_dim + 6 * cfg.n_heads * cfg.head_dim)
+    tokens = min(chunk, context)
+    mask = 9 * tokens * context if tokens < context else 0
+    return costs.kv_bytes(cfg, context, batch, dtype) + batch * (tokens * a_token + 8 * cfg.vocab_size) + mask

@@ -1,0 +1,54 @@
+"""Models for measuring cost, which doesn't depend on the values of the weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from common import Config, Decoder
+from common.decoder import INIT_STD
+from common.weights import empty_parameters
+
+DRAWN_ROWS = 1021
+
+
+class _RepeatedNoise(torch.overrides.TorchFunctionMode):
+    """Draw a tall matrix's first rows and repeat them: drawing 600 million numbers is most of a build's time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func not in (torch.Tensor.normal_, nn.init.normal_, nn.init.kaiming_uniform_):
+            return func(*args, **kwargs)
+        tensor = args[0] if args else kwargs.pop("tensor")
+        first, *rest = tensor.detach().split(DRAWN_ROWS) if tensor.dim() == 2 else [tensor.detach()]
+        first.copy_(func(torch.empty_like(first, dtype=torch.float32), *args[1:], **kwargs))
+        for piece in rest:
+            piece.copy_(first[: len(piece)])
+        return tensor
+
+
+def random_model(cfg: Config, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
+    """Each weight is made on its device and in its dtype, so no float32 copy of the whole model ever exists."""
+
+    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.dtype == dtype or not parameter.is_floating_point():
+            return None
+        return nn.Parameter(parameter.to(dtype), parameter.requires_grad)
+
+    torch.manual_seed(seed)
+    with device, nn.modules.module.register_module_parameter_registration_hook(place), _RepeatedNoise():
+        return Decoder(cfg).eval()
+
+
+def sibling(model: Decoder, cfg: Config) -> Decoder:
+    """Another architecture that borrows `model`'s tensors wherever they fit, so that several fit in memory at once."""
+    with empty_parameters():
+        twin = Decoder(cfg)
+    lent, state = model.state_dict(), {}
+    for key, wanted in twin.state_dict().items():
+        borrowed = lent[key].flatten()[: wanted.numel()] if key in lent else None
+        if borrowed is None or len(borrowed) < wanted.numel():
+            borrowed = torch.randn(wanted.shape, device=model.device).mul(INIT_STD).to(model.dtype)
+        state[key] = borrowed.view(wanted.shape)
+    twin.load_state_dict(state, assign=True)
+    return twin.to(model.device).eval()

@@ -1,0 +1,129 @@
+"""Three programs behind one interface, each on the same weights: ours, transformers and llama.cpp."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import common
+import gpt2
+import qwen3
+from common import LabError, weights
+
+
+class Engine(Protocol):
+    def start(self, prompt: list[int], capacity: int) -> Tensor:
+        """Prefill a new cache, and return the next token's logits."""
+
+    def decode(self, steps: int) -> None:
+        """Go on greedily."""
+
+
+class Ours:
+    def __init__(self, model: common.Decoder) -> None:
+        self.model = model
+
+    def start(self, prompt: list[int], capacity: int) -> Tensor:
+        self.cache = self.model.new_cache(capacity)
+        logits = common.prefill(self.model, torch.tensor([prompt], device=self.model.device), self.cache)[0]
+        self.token = int(logits.argmax())
+        return logits
+
+    def decode(self, steps: int) -> None:
+        self.token = common.generate(self.model, [[self.token]], steps, cache=self.cache)[0][-1]
+
+
+class Transformers:
+    """A bare loop over the model's forward, which spares it the overhead of its own generate()."""
+
+    def __init__(self, model: Any, compiled: bool) -> None:
+        self.model, self.compiled = model, compiled
+        mode = "reduce-overhead" if model.device.type == "cuda" else None
+        self.step = torch.compile(model.forward, mode=mode, dynamic=False) if compiled else model.forward
+
+    def start(self, prompt: list[int], capacity: int) -> Tensor:
+        import transformers
+
+        config = self.model.config
+        self.cache = transformers.StaticCache(config, capacity) if self.compiled else transformers.DynamicCache(config=config)
+        ids = torch.tensor([prompt], device=self.model.device)
+        logits = self.model(ids, past_key_values=self.cache, logits_to_keep=1).logits[0, -1]
+        self.token, self.length = int(logits.argmax()), len(prompt)
+        return logits
+
+    def decode(self, steps: int) -> None:
+        for _ in range(steps):
+            ids, position = (torch.tensor([[n]], device=self.model.device) for n in (self.token, self.length))
+            logits = self.step(ids, past_key_values=self.cache, position_ids=position).logits
+            self.token, self.length = int(logits[0, -1].argmax()), self.length + 1
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, capacity: int, device: torch.device, flash: bool) -> None:
+        import llama_cpp
+
+        self.api, threads = llama_cpp, torch.get_num_threads()
+        self.llama = llama_cpp.Llama(
+            str(path), n_ctx=capacity, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False,
+            n_gpu_layers=0 if device.type == "cpu" else -1,
+        )  # fmt: skip
+
+    def _feed(self, tokens: list[int]) -> np.ndarray:
+        self.llama.eval(tokens)
+        logits = np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.llama.ctx, -1), (self.llama.n_vocab(),))
+        self.token = int(logits.argmax())
+        return logits
+
+    def start(self, prompt: list[int], capacity: int) -> Tensor:
+        self.llama.reset()
+        return torch.tensor(self._feed(prompt))
+
+    def decode(self, steps: int) -> None:
+        for _ in range(steps):
+            self._feed([self.token])
+
+
+def family_of(cfg: common.Config) -> Any:
+    family = gpt2 if cfg.position is gpt2.LearnedPositions else qwen3
+    try:
+        family.pretrained.hub_config(cfg)
+    except LabError as error:
+        raise LabError(f"The peers run only a pure GPT-2, Qwen3 or Llama-type model: {error}") from None
+    return family
+
+
+def write_gguf(folder: Path, cfg: common.Config, kind: str) -> Path:
+    """An exported folder as llama.cpp's file, in F16 or Q8_0. It needs no vocabulary, since it is fed ids."""
+    import gguf
+
+    name = family_of(cfg).pretrained.hub_config(cfg)["model_type"]
+    if name == "qwen3_moe" or cfg.yarn_factor != 1 or cfg.emb_dim % 32 or cfg.hidden_dim % 32:
+        raise LabError("the GGUF writer takes dense models with plain RoPE, in widths that are multiples of 32")
+    path = folder / f"{kind}.gguf"
+    writer = gguf.GGUFWriter(path, name)
+    writer.add_tokenizer_model("none")
+    sizes = {
+        "vocab_size": cfg.vocab_size, "context_length": cfg.context_length, "embedding_length": cfg.emb_dim,
+        "block_count": cfg.n_layers, "feed_forward_length": cfg.hidden_dim, "head_count": cfg.n_heads,
+        "head_count_kv": common.costs.kv_heads(cfg), "key_length": cfg.head_dim, "value_length": cfg.head_dim,
+        "layer_norm_eps" if name == "gpt2" else "layer_norm_rms_eps": cfg.norm_eps, "rope_freq_base": cfg.rope_base,
+    }  # fmt: skip
+    for key, value in sizes.items():
+        getattr(writer, f"add_{key}")(value)
+    names, narrow = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], cfg.n_layers), gguf.GGMLQuantizationType[kind]
+    for key, stored in weights.open_safetensors(folder).items():
+        tensor = stored.read().float()
+        if name == "gpt2" and ".h." in key and tensor.dim() == 2:
+            tensor = tensor.T
+        if name == "llama" and key.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbours
+            tensor = tensor.unflatten(0, (-1, 2, cfg.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        stored_as = narrow if tensor.dim() == 2 and ".wpe." not in key else gguf.GGMLQuantizationType.F32
+        data = gguf.quantize(tensor.contiguous().numpy(), stored_as)
+        writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=stored_as)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,141 @@
+"""The cache's bytes, by formula and as a real model filled it, and the peak of prefill and of decode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+import common
+import qwen3
+from common import costs
+from experiments.harness import memory
+from experiments.harness.devices import dtype_name
+from experiments.harness.results import Recorder, Result, Row
+from experiments.harness.specs import Spec
+
+PROFILES = {  # contexts, batches
+    "quick": ((128, 512, 1024), (1,)),
+    "laptop": ((128, 1024, 4096), (1,)),
+    "full": ((1024, 8192, 32_768), (1, 8, 64)),
+}
+MEASURED_COLUMNS = (
+    "kv_bytes_measured", "kv_bytes_allocator", "prefill_peak_bytes", "prefill_other_bytes", "decode_peak_bytes",
+    "decode_other_bytes",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Cell:
+    spec: Spec
+    dtype: torch.dtype
+    context: int
+    batch: int
+    twin_of: str | None = None  # set in the controlled view
+
+    def __str__(self) -> str:
+        name = f"{self.twin_of} as {self.spec}" if self.twin_of else self.spec
+        return f"{name}, {dtype_name(self.dtype)}, {self.context} tokens x {self.batch}"
+
+
+def sharing_base(models: Sequence[Spec]) -> Spec:
+    """The shape on which KV heads are varied: the first Qwen3, or else the last model."""
+    return next((spec for spec in models if spec.cfg.qk_norm is qwen3.RMSNorm), models[-1])
+
+
+def with_kv_heads(cfg: common.Config, heads: int) -> common.Config:
+    return replace(cfg, attention=qwen3.GroupedQueryAttention, n_kv_groups=heads)
+
+
+def controlled_twins(cfg: common.Config) -> list[Spec]:
+    """One shape, and one change: how many KV heads serve its query heads."""
+    kinds = {cfg.n_kv_groups: "GQA", 1: "MQA", cfg.n_heads: "MHA"}
+    return [Spec(kinds[heads], with_kv_heads(cfg, heads)) for heads in sorted(kinds, reverse=True)]
+
+
+def measure(
+    models: Sequence[Spec],
+    contexts: Sequence[int],
+    batches: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+    seed: int = 0,
+    out: Path | None = None,
+    *,
+    reuse: bool = False,
+    minutes: float | None = None,
+) -> Result:
+    contexts, batches, dtypes = sorted(set(contexts)), sorted(set(batches)), list(dict.fromkeys(dtypes))
+    base = sharing_base(models)
+    settings = {
+        "models": {spec.name: spec.facts() for spec in models},
+        "contexts": contexts,
+        "batches": batches,
+        "dtypes": [dtype_name(dtype) for dtype in dtypes],
+        "seed": seed,
+        "controlled": base.name,
+    }
+    basis = dict.fromkeys(MEASURED_COLUMNS, memory.METERS[device.type])
+    basis |= {"kv_bytes_measured": "measured: the cache's tensors", "kv_bytes_formula": "formula", "weight_bytes": "formula"}
+    recorder = Recorder("kv_memory", out, device, settings, basis, reuse=reuse, minutes=minutes)
+    cells = [Cell(*values) for values in product(models, dtypes, contexts, batches)]
+    short = min(contexts[0], base.cfg.context_length, 128)  # the cache is linear in its length: one point tests that
+    cells = [Cell(twin, dtypes[0], short, 1, base.name) for twin in controlled_twins(base.cfg)] + cells
+
+    model, built_for = None, None
+    for cell in recorder.pending(cells):
+        if built_for != (cell.spec, cell.dtype):
+            model, built_for = None, (cell.spec, cell.dtype)  # the last model goes before the next one comes
+        memory.release(device)
+        row, cfg = _on_paper(cell), cell.spec.cfg
+        needed = memory.working_bytes(cfg, cell.context, cell.batch, cell.dtype) + row["weight_bytes"] * (model is None)
+        if cell.context > cfg.context_length:
+            row["status"] = "past_context"
+        elif not memory.has_room(needed, device):
+            row["status"] = "out_of_memory"
+        else:
+            try:
+                model = model or cell.spec.build(device, cell.dtype, seed)
+                row |= fill_and_measure(model, cell.context, cell.batch)
+            except torch.OutOfMemoryError:
+                row["status"] = "out_of_memory"
+        recorder.add(cell, **{"controlled" if cell.twin_of else "rows": [row]})
+    return recorder.finish()
+
+
+def _on_paper(cell: Cell) -> Row:
+    cfg = cell.spec.cfg
+    return {
+        "model": cell.spec.name,
+        "context": cell.context,
+        "batch": cell.batch,
+        "dtype": dtype_name(cell.dtype),
+        "status": "ok",
+        "kv_heads": costs.kv_heads(cfg),
+        "kv_bytes_formula": costs.kv_bytes(cfg, cell.context, cell.batch, cell.dtype),
+        **dict.fromkeys(MEASURED_COLUMNS),
+        "weight_bytes": costs.n_parameters(cfg) * cell.dtype.itemsize,
+    }
+
+
+@torch.no_grad()
+def fill_and_measure(model: common.Decoder, context: int, batch: int) -> Row:
+    """Prefill all but the last token and decode that one, so that the cache ends with exactly `context` tokens."""
+    ids = torch.randint(model.cfg.vocab_size, (batch, context), device=model.device)
+    model(ids[:1, :2])  # libraries take their lasting workspaces on first use
+    cache = common.StaticCache(model.cfg.n_layers, context)
+    with memory.meter(model.device) as prefill:
+        common.prefill(model, ids[:, : max(context - 1, 1)], cache)
+    cache.truncate(context - 1)
+    with memory.meter(model.device) as decode:
+        model(ids[:, -1:], cache=cache)
+    weights, kv = memory.weight_bytes(model), cache.nbytes
+    return {
+        "kv_bytes_measured": kv,
+        "kv_bytes_allocator": prefill.kept,
+        "prefill_peak_bytes": weights + prefill.peak,
+        "prefill_other_bytes": prefill.peak - kv,
+        "decode_peak_bytes": weights + kv + decode.peak,
+        "decode_other_bytes": decode.peak,
+    }
