@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,15 @@ def locate(source: Source, patterns: tuple[str, ...]) -> Path:
         if not path.is_dir():
             raise LabError(f"{source} is neither a checkpoint's folder nor a hub id such as openai-community/gpt2.")
         return path
+    return _download(str(source), patterns)
+
+
+@cache  # one command asks for a config several times
+def _download(source: str, patterns: tuple[str, ...]) -> Path:
     import huggingface_hub  # slow to import, and most runs never need it
 
     try:
-        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client lets its HTTP library's errors through, and that library varies
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = f"it answered {status}" if status else type(error).__name__

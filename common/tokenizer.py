@@ -25,6 +25,9 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def n_bytes(self, ids: Sequence[int]) -> int:
+        """The UTF-8 bytes that these tokens stand for, half characters included."""
+
 
 class JsonTokenizer:
     def __init__(self, path: Path) -> None:
@@ -43,6 +46,11 @@ class JsonTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def n_bytes(self, ids: Sequence[int]) -> int:
+        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):  # it spells each byte as one character
+            return sum(len(self.backend.id_to_token(token)) for token in ids)
+        return len(self.decode(ids).encode())
 
 
 class TextStream:

@@ -4,6 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from experiments.harness import cli, devices
+from experiments.harness.terminal import show_table
+from experiments.render import gallery, summaries
+from experiments.render.exhibits.training import scale_of
+from experiments.render.words import Words
 from experiments.training import data, ranks
 from experiments.training.plans import PROFILES, make_plan
 from experiments.training.study import Study
@@ -36,10 +40,15 @@ def main(argv: cli.Arguments = None) -> None:
         corpus = data.prepare(args.data, profile.shape.vocab_size)
         precision = devices.dtype_name(devices.pick_dtype(args.dtype, device))
         study = Study(plan, args.profile, profile, corpus, device, precision, args.seed)
-        if args.restart:
+        if args.restart and ranks.rank() == 0:
             (out / f"{name}.json").unlink(missing_ok=True)
+        ranks.gather(None)
         result = study.measure(name, out, args.minutes)
-        print(result.rows)
+        if ranks.rank() == 0 and "rows" in result.tables:
+            show_table(summaries.variants(result), "Each variant's mean over its seeds; the loss is in nats a token")
+            show_table(summaries.effects(result), "Paired differences in held-out loss; all intervals together hold at 95%")
+            print(scale_of(result, Words("en")))
+            gallery.write_figures(result, out)
 
 
 if __name__ == "__main__":

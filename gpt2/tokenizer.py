@@ -29,6 +29,9 @@ class GPT2Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in ids])
 
+    def n_bytes(self, ids: Sequence[int]) -> int:
+        return len(self.backend.decode_bytes(ids))
+
 
 def load_tokenizer(source: Source = "openai-community/gpt2") -> GPT2Tokenizer:
     folder = locate(source, TOKENIZER_FILES)

@@ -81,10 +81,14 @@ class Chat:
         self.reused_tokens = 0  # of those, how many were cached already
         self._ids: list[int] = []  # the cache holds a prefix of these
 
+    def prompt_for(self, text: str) -> list[int]:
+        """The whole conversation so far, with `text` as the user's next turn."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        return self.tokenizer.encode(self.template.render(messages, self.thinking))
+
     def stream(self, text: str, max_new_tokens: int) -> Iterator[int]:
         """Say `text`, and yield the ids of the answer."""
-        messages = [*self.messages, {"role": "user", "content": text}]
-        prompt = self.tokenizer.encode(self.template.render(messages, self.thinking))
+        prompt = self.prompt_for(text)
         check_context(self.model.cfg.context_length, len(prompt), max_new_tokens)
         # Qwen3 drops the thinking of earlier turns, so the prompt may leave the cached text part of the way in.
         # One token at least must be fed, to get logits.
@@ -97,7 +101,8 @@ class Chat:
             assert token is not None  # a single row is never yielded after its end
             self._ids.append(token)
             yield token
-        self.messages = [*messages, {"role": "assistant", "content": self.tokenizer.decode(self._ids[len(prompt) :])}]
+        answer = self.tokenizer.decode(self._ids[len(prompt) :])
+        self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
 
     def say(self, text: str, max_new_tokens: int = 256) -> str:
         return self.tokenizer.decode(list(self.stream(text, max_new_tokens)))

@@ -6,9 +6,9 @@ import math
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,25 +17,34 @@ from experiments.harness import devices
 from experiments.harness.terminal import notice
 
 Arguments = Sequence[str] | None
+Namespace = argparse.Namespace
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(
-        self, name: str, description: str | None, models: Sequence[str] | None, *, sweeps_dtype: bool = False
-    ) -> None:
+        self, name: str, description: str | None, models: Sequence[str] | None, *, sweeps_dtype: bool = False,
+        without: Sequence[str] = (),
+    ) -> None:  # fmt: skip
         super().__init__(f"python -m experiments.{name}", description=description)
         shown = f" (default: {' '.join(models)})" if models else ""
-        self.add_argument(
-            "--models", nargs="+", default=models, metavar="SPEC",
-            help=f"a preset, hub id or folder, then any changes, as in gpt2+norm=rmsnorm{shown}",
-        )  # fmt: skip
-        self.add_argument("--device", default="auto", type=str.lower, help="auto (CUDA, MPS, CPU), cpu, cuda[:N] or mps")
-        self.add_argument(
-            "--dtype", choices=["auto", *devices.DTYPES], type=devices.full_dtype_name,
-            nargs="+" if sweeps_dtype else None, default=["auto"] if sweeps_dtype else "auto",
-        )  # fmt: skip
-        self.add_argument("--seed", type=seed, default=0)
-        self.add_argument("--out", type=Path, metavar="FOLDER", help="default: results/, in a folder named for the device")
+        spec_help = f"a preset, hub id or folder, then any changes, as in gpt2+norm=rmsnorm{shown}"
+        dtypes: dict[str, Any] = {"nargs": "+", "default": ["auto"]} if sweeps_dtype else {"default": "auto"}
+        shared: dict[str, dict[str, Any]] = {
+            "models": {"nargs": "+", "default": models, "metavar": "SPEC", "help": spec_help},
+            "device": {"default": "auto", "type": str.lower, "help": "auto (CUDA, MPS, CPU), cpu, cuda[:N] or mps"},
+            "dtype": {"choices": ["auto", *devices.DTYPES], "type": devices.full_dtype_name, **dtypes},
+            "seed": {"type": seed, "default": 0},
+            "out": {"type": Path, "metavar": "FOLDER", "help": "default: results/, in a folder named for the device"},
+        }
+        for option, settings in shared.items():
+            if option not in without:
+                self.add_argument(f"--{option}", **settings)
+
+    def add_sweep(self, profiles: Collection[str]) -> None:
+        self.add_argument("--profile", choices=list(profiles), default="quick", help="full is for a GPU (default: quick)")
+        self.add_argument("--context", nargs="+", type=count, help="tokens, instead of the profile's")
+        self.add_argument("--batch", nargs="+", type=count, help="rows, instead of the profile's")
+        self.add_argument("--minutes", type=positive, help="start no cell after this long; the same command goes on")
 
     def error(self, message: str) -> NoReturn:
         raise LabError(f"{message}. See {self.prog} --help.")
@@ -59,6 +68,15 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def size_in_bytes(text: str) -> int:
+    """16GiB is 16 x 1024^3 bytes, and 16GB is 16 x 1000^3."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b", text.strip().lower())
+    size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not size or not 1 <= size <= 2**50:
+        raise argparse.ArgumentTypeError(f"needs a size with its unit, such as 16GiB or 500MB, up to 1024TiB, not {text!r}")
+    return int(size)
+
+
 def default_folder(device: torch.device) -> Path:
     return Path("results", re.sub(r"\W+", "-", devices.name(device).lower()).strip("-"))
 
@@ -75,9 +93,9 @@ def output_folder(out: Path | None, device: torch.device) -> Path:
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8")
+            stream.reconfigure(encoding="utf-8", errors="replace" if stream is sys.stdin else "surrogateescape")
     try:
         sys.exit(main())
     except (LabError, OSError) as error:

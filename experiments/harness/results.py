@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import math
+import os
 import platform
 import shlex
 import shutil
@@ -27,7 +28,11 @@ FORMAT_VERSION = 1
 Row = dict[str, Any]
 Cell = TypeVar("Cell")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run such a cell
-_TEXT_COLUMNS = ("cell", "model", "variant", "reference", "status", "note")
+_TEXT_COLUMNS = ("cell", "model", "variant", "reference", "status", "note", "data")
+
+
+class NewerFormat(LabError):
+    """A result that a later release wrote."""
 
 
 @dataclass
@@ -57,9 +62,11 @@ def load(folder: Path, name: str) -> Result:
     meta = read_json(path)
     try:
         if meta["format_version"] > FORMAT_VERSION:
-            raise LabError(f"{path} has format {meta['format_version']}, from a newer release. Update the lab.")
+            raise NewerFormat(f"{path} has format {meta['format_version']}, from a newer release. Update the lab.")
         if missing := {"settings", "machine", "complete", "command"} - meta.keys():
             raise KeyError(min(missing))
+        if not all(isinstance(part, dict) for part in (meta["machine"], meta["settings"].get("models", {}))):
+            raise TypeError("machine and models must be objects")
         tables = {
             table: _read_table(_table_path(folder, name, table), layout, meta["cells"])
             for table, layout in meta["tables"].items()
@@ -129,10 +136,10 @@ class Recorder:
         self.result = Result(name, meta)
         if folder is None or not exists(folder, name):
             return
-        if read_json(folder / f"{name}.json").get("format_version", 0) > FORMAT_VERSION:
-            raise LabError(f"{folder / name}.json is from a newer release, and would be lost. Choose another --out.")
         try:
             earlier = load(folder, name)
+        except NewerFormat:
+            raise LabError(f"{folder / name}.json is from a newer release, and would be lost. Choose another --out.") from None
         except LabError as error:
             notice(f"Measuring anew: {error}")
             return
@@ -197,4 +204,5 @@ def _command() -> str:
     if not module.startswith("experiments."):
         return "called from Python"
     words = [word.encode("utf-8", "surrogateescape").decode("utf-8", "replace") for word in sys.argv[1:]]
-    return shlex.join(["python", "-m", module, *words])
+    ranks = os.environ.get("LOCAL_WORLD_SIZE")
+    return shlex.join([*(["torchrun", "--nproc-per-node", ranks] if ranks else ["python"]), "-m", module, *words])

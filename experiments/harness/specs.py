@@ -73,7 +73,13 @@ class Spec:
     def tokenizer(self) -> common.Tokenizer:
         assert self.source is not None
         trained_here = checkpoint.is_checkpoint(Path(self.source).expanduser())
-        return (qwen3 if trained_here else _family(self.source)).load_tokenizer(self.source)
+        tokenizer = (qwen3 if trained_here else _family(self.source)).load_tokenizer(self.source)
+        if tokenizer.n_tokens > self.cfg.vocab_size:
+            raise LabError(
+                f"The tokenizer of {self.name} has {tokenizer.n_tokens:,} tokens, and the model only "
+                f"{self.cfg.vocab_size:,}. Are they from the same release?"
+            )
+        return tokenizer
 
     def facts(self) -> dict[str, Any]:
         """All that a report says of the model, so that drawing never has to build one."""

@@ -34,6 +34,12 @@ SWAPS: dict[str, dict[str, Any]] = {
 }
 
 
+def swapped(cfg: common.Config, name: str) -> common.Config:
+    """Only SwiGLU's width is matched: GQA is meant to be smaller."""
+    changed = replace(cfg, **SWAPS[name])
+    return match_parameters(changed, cfg) if name == "SwiGLU" else changed
+
+
 @dataclass(frozen=True)
 class Sweep:
     contexts: tuple[int, ...]
@@ -226,12 +232,9 @@ class Bench:
         return fast.climb(model, [rung for rung in fast.best_rungs(self.device) if rung not in ("fused", "compiled")])
 
     def swaps(self, context: int) -> list[Row]:
-        """One change at a time on GPT-2's shape. Only SwiGLU's width is matched: GQA is meant to be smaller."""
+        """One change at a time on GPT-2's shape."""
         model = self.model()
-        twins = {"GPT-2": model}
-        for name, change in SWAPS.items():
-            cfg = replace(model.cfg, **change)
-            twins[name] = sibling(model, match_parameters(cfg, model.cfg) if name == "SwiGLU" else cfg)
+        twins = {"GPT-2": model, **{name: sibling(model, swapped(model.cfg, name)) for name in SWAPS}}
         if self.sweep.all_rungs:
             twins = {name: self.without_compiling(twin) for name, twin in twins.items()}
         entries = self.entries(twins, context, 1)

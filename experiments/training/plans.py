@@ -36,6 +36,13 @@ PROFILES = {
     "full": Profile(Shape(128, 3, 8, 1024, 256), 64, 20, 8, (0.002, 0.004, 0.008), 4, 262_144, passes=4),
 }
 
+SIZES = {  # for training one model; None leaves the spec's own shape
+    "tiny": PROFILES["laptop"].shape,
+    "small": PROFILES["full"].shape,
+    "medium": Shape(512, 6, 8, 4096, 256),
+    "original": None,
+}
+
 # Each step from GPT-2 to Qwen3, and the fields that it takes from the other family.
 STEPS = {
     "RMSNorm": ("norm", "norm_eps"),

@@ -1,0 +1,36 @@
+"""Whether a model's parts are sound, tried on a shrunken copy. Exit status 0 if they are, and 1 if not."""
+
+import pandas as pd
+
+from common import Config
+from experiments.harness import cli, devices, specs
+from experiments.harness.terminal import printable, show_table
+from experiments.measure import soundness
+
+
+def config_of(text: str) -> Config:
+    """Unlike specs.parse, this builds nothing: a part that can't be built is a finding here."""
+    base, changes = specs.split(text)
+    preset = specs.PRESETS.get(base.lower())
+    return specs.apply_changes(preset[0], changes, base) if preset else specs.parse(text).cfg
+
+
+def main(argv: cli.Arguments = None) -> int:
+    parser = cli.Parser("check", __doc__, specs.DEFAULT_MODELS, without=("dtype", "out"))
+    parser.add_argument("--no-compile", action="store_true", help="leave out the one check that takes seconds")
+    args = parser.parse_args(argv)
+    configs, device = {text: config_of(text) for text in args.models}, devices.pick(args.device)
+    sound = True
+    for text, cfg in configs.items():
+        rows = soundness.check(cfg, device, args.seed, compiles=not args.no_compile)
+        failed = any(row["status"] == "failed" for row in rows)
+        show_table(pd.DataFrame(rows)[["check", "status"]], f"{text} is {'NOT sound' if failed else 'sound'}")
+        for row in rows:
+            if row["status"] in ("failed", "eager only"):
+                print(printable(f"{row['check']}: {row['note']}"))
+        sound &= not failed
+    return 0 if sound else 1
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,35 @@
+"""Perplexity and bits a byte of real checkpoints on text files, and what each tokenizer makes of the text."""
+
+from pathlib import Path
+
+from experiments.harness import cli, devices, specs
+from experiments.harness.terminal import notice, show_table
+from experiments.measure import perplexity
+from experiments.render import gallery
+
+
+def main(argv: cli.Arguments = None) -> None:
+    parser = cli.Parser("evaluate", __doc__, specs.DEFAULT_MODELS)
+    parser.add_argument("--data", nargs="+", type=Path, required=True, metavar="FILE", help="UTF-8 text")
+    parser.add_argument("--window", type=cli.count, help="default: 1024, or a model's context if that is shorter")
+    parser.add_argument("--stride", type=cli.count, help="default: the window, so that windows don't overlap")
+    parser.add_argument("--max-windows", type=cli.count, help="score only this many, from the start")
+    parser.add_argument("--lossy", action="store_true", help="also int8 weights and int8 KV, each with its decode time")
+    args = parser.parse_args(argv)
+    for path in args.data:
+        next(perplexity.pieces(path), None)  # names a missing or binary file before any download
+    models, device = specs.parse_all(args.models, pretrained=True), devices.pick(args.device)
+    out = cli.output_folder(args.out, device)
+    result = perplexity.measure(
+        models, args.data, devices.pick_dtype(args.dtype, device), device, window=args.window, stride=args.stride,
+        max_windows=args.max_windows, lossy=args.lossy, out=out,
+    )  # fmt: skip
+    settings, hidden = result.meta["settings"], ["cell", "characters", "bytes", *["variant"] * (not args.lossy)]
+    show_table(result.rows.drop(columns=hidden), f"Windows of {settings['window']:,}, stride {settings['stride']:,}")
+    if result.rows.groupby("data")["tokens"].nunique().max() > 1:
+        notice("The tokenizers differ, so compare these models by bits_per_byte only: perplexity is counted by token.")
+    gallery.write_figures(result, out)
+
+
+if __name__ == "__main__":
+    cli.run(main)

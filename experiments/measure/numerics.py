@@ -1,0 +1,115 @@
+"""Counts and small numerical experiments behind the course's claims. They take a second, on any machine."""
+
+import math
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+import common
+import gpt2
+import qwen3
+from common import costs
+from common.course import config_from_dict
+from experiments.harness.devices import DTYPES
+from experiments.harness.results import Recorder, Result, Row
+from experiments.measure.latency import SWAPS, swapped
+
+
+def measure(seed: int = 0, out: Path | None = None) -> Result:
+    studies = {
+        "kv_bytes": (cache_bytes, "traced"),
+        "counts": (counts, "formula"),
+        "swap_costs": (swap_costs, "formula"),
+        "wavelengths": (wavelengths, "formula"),
+        "norm_error": (norm_errors, "measured"),
+        "norm_order": (norm_order, "measured"),
+    }
+    basis = {study: kind for study, (_, kind) in studies.items()}
+    recorder = Recorder("numerics", out, torch.device("cpu"), {"seed": seed}, basis)
+    for study, (work, _) in studies.items():
+        if not recorder.done(study):
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                recorder.add(study, [{"study": study, "variant": None, "x": None, **row} for row in work()])
+    return recorder.finish()
+
+
+def cache_bytes() -> list[Row]:
+    """One token's cache at 16 bits, as a forward pass on the meta device fills it."""
+    shapes = {"gpt2": gpt2.GPT2_124M}
+    for name, cfg in {"qwen3-0.6b": qwen3.QWEN3_06B, "qwen3-32b": qwen3.QWEN3_32B}.items():
+        shapes |= {name: cfg, f"{name} as MHA": replace(cfg, attention=gpt2.MultiHeadAttention)}
+    rows = []
+    for name, cfg in shapes.items():
+        with torch.device("meta"):
+            cache = common.KVCache(1)
+            common.Decoder(replace(cfg, n_layers=1)).bfloat16().eval()(torch.zeros(1, 1, dtype=torch.long), cache)
+        rows.append({"variant": name, "value": cfg.n_layers * cache.nbytes})
+    return rows
+
+
+def counts() -> list[Row]:
+    course, small = config_from_dict(qwen3.QWEN3_06B, qwen3.QWEN3_CONFIG_06B), qwen3.QWEN3_06B
+    gelu = replace(small, ffn=gpt2.GELUFeedForward, hidden_dim=4 * small.emb_dim)
+    weights = costs.forward_flops(small, 1)
+    values = {
+        "course untied": costs.n_parameters(course),
+        "course tied": costs.n_parameters(replace(course, tie_embeddings=True)),
+        "GELU 4x": costs.parameter_counts(gelu)["ffn"],
+        "SwiGLU 3x": costs.parameter_counts(replace(small, hidden_dim=3 * small.emb_dim))["ffn"],
+        "attention overtakes weights": weights // (costs.forward_flops(small, 1, past=1) - weights),
+        **{f"largest {name}": torch.finfo(dtype).max for name, dtype in DTYPES.items()},
+    }
+    return [{"variant": name, "value": float(value)} for name, value in values.items()]
+
+
+def swap_costs() -> list[Row]:
+    """What each change alone does to GPT-2 124M, as a share of what it had."""
+    base = gpt2.GPT2_124M
+    return [
+        {"variant": f"{name} {what}", "value": cost(swapped(base, name)) / cost(base) - 1}
+        for name in SWAPS
+        for what, cost in (("parameters", costs.n_parameters), ("kv_bytes", costs.kv_bytes))
+    ]
+
+
+def wavelengths() -> list[Row]:
+    """The tokens that each of Qwen3's 64 pairs takes for a full turn."""
+    rows = []
+    for name, base in {"RoPE 1e4": 1e4, "RoPE 1e6": 1e6}.items():
+        cos, sin = qwen3.RoPE(replace(qwen3.QWEN3_06B, rope_base=base)).cos_sin(torch.ones(1, 1))
+        angles = torch.atan2(sin, cos).flatten().tolist()
+        rows += [{"variant": name, "x": pair, "value": math.tau / angle} for pair, angle in enumerate(angles)]
+    return rows
+
+
+def norm_errors() -> list[Row]:
+    """RMSNorm's relative error against float64, computed in the input's own dtype and, as ours does, in float32."""
+
+    def in_own_dtype(x: torch.Tensor) -> torch.Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+    rows, direction = [], torch.rand(64, 1024) * 2 - 1
+    for name, size in product(("float16", "bfloat16"), (2**power for power in range(15))):
+        x = (direction * size).to(DTYPES[name])
+        truth = in_own_dtype(x.double())
+        for way, found in {name: in_own_dtype(x), f"{name} via float32": qwen3.RMSNorm(1024)(x)}.items():
+            rows.append({"variant": way, "x": size, "value": ((found - truth).norm() / truth.norm()).item()})
+    return rows
+
+
+def norm_order() -> list[Row]:
+    """How far the score of one query and key, 5 apart, moves as the two slide along the text. It shouldn't."""
+    rope, norm = qwen3.RoPE(qwen3.QWEN3_06B), qwen3.RMSNorm(128)
+    offsets = torch.tensor([[0, 1, 7, 50, 300, 2000]])
+    q, k = torch.randn(2, 1, 64, 1, 128).expand(-1, -1, -1, offsets.shape[1], -1)  # [1, pairs, offsets, head_dim]
+    orders = {"before": lambda x, pos: rope.rotate(norm(x), pos), "after": lambda x, pos: norm(rope.rotate(x, pos))}
+    rows = []
+    for gain, values in {"unit": torch.ones(128), "uneven": torch.rand(128) + 0.5}.items():
+        norm.scale.copy_(values)
+        for order, prepare in orders.items():
+            scores = (prepare(q, offsets + 5) * prepare(k, offsets)).sum(-1)  # [1, pairs, offsets]
+            rows.append({"variant": f"{order}, {gain} gain", "value": (scores.std(-1).mean() / scores.std()).item()})
+    return rows

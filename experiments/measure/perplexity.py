@@ -1,0 +1,137 @@
+"""How well a model predicts a text file, read a piece at a time so that memory doesn't grow with the file."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch.nn import functional as F
+
+import common
+from common import LabError, costs, fast
+from common.files import text_chunks
+from common.tokenizer import cut_between_tokens
+from experiments.harness import memory, timing
+from experiments.harness.devices import dtype_name
+from experiments.harness.results import Recorder, Result, Row
+from experiments.harness.specs import Spec
+from experiments.harness.terminal import notice
+
+LOGIT_ROWS = 256  # tokens a pass: a whole window of Qwen3's logits would take 600 MB
+LOSSY_VARIANTS = {"int8_weights": ["int8_weights"], "int8_kv": ["int8_kv"], "int8_both": list(fast.LOSSY)}
+
+
+def pieces(path: Path) -> Iterator[str]:
+    return cut_between_tokens(text_chunks(path))
+
+
+def count_text(path: Path, tokenizer: common.Tokenizer) -> Row:
+    totals = {"characters": 0, "bytes": 0, "tokens": 0}
+    for piece in pieces(path):
+        totals["characters"] += len(piece)
+        totals["bytes"] += len(piece.encode())
+        totals["tokens"] += len(tokenizer.encode(piece))
+    if totals["tokens"] < 2:
+        raise LabError(f"{path} has fewer than 2 tokens, so there is nothing to predict. Give a longer text.")
+    return totals
+
+
+def windows(tokens: Iterable[int], window: int, stride: int) -> Iterator[tuple[list[int], int]]:
+    """Each window, and how many of its last tokens to score: those that no window has, and never its first."""
+    stream = iter(tokens)
+    held = list(islice(stream, window))
+    fresh = len(held)
+    while fresh and len(held) > 1:
+        yield held, min(fresh, len(held) - 1)
+        new = list(islice(stream, stride))
+        held, fresh = held[stride:] + new, len(new)
+
+
+@torch.no_grad()
+def window_loss(model: common.Decoder, ids: list[int], scored: int) -> float:
+    """The sum, in nats, over the last `scored` tokens."""
+    tokens, cache = torch.tensor([ids], device=model.device), model.new_cache(len(ids))
+    first = len(ids) - scored - 1  # the first position whose prediction counts
+    if first:
+        common.prefill(model, tokens[:, :first], cache)
+    inputs, targets = tokens[:, first:-1].split(LOGIT_ROWS, dim=1), tokens[0, first + 1 :].split(LOGIT_ROWS)
+    passes = zip(inputs, targets, strict=True)
+    return sum(F.cross_entropy(model(x, cache=cache)[0].float(), y, reduction="sum").item() for x, y in passes)
+
+
+def score(
+    model: common.Decoder, tokenizer: common.Tokenizer, path: Path, window: int, stride: int, max_windows: int | None
+) -> Row:
+    tokens = (token for piece in pieces(path) for token in tokenizer.encode(piece))
+    nats, n_scored, n_bytes = 0.0, 0, 0
+    for index, (ids, scored) in enumerate(islice(windows(tokens, window, stride), max_windows), 1):
+        nats += window_loss(model, ids, scored)
+        n_scored += scored
+        n_bytes += tokenizer.n_bytes(ids[-scored:])
+        if not math.isfinite(nats):
+            raise LabError(f"The loss is not finite in {model.dtype}. Try --dtype float32.")
+        if index % 20 == 0:
+            notice(f"  {n_scored:,} tokens scored, perplexity so far {math.exp(nats / n_scored):.2f}")
+    return {
+        "scored_tokens": n_scored,
+        "perplexity": math.exp(min(nats / n_scored, 700)),
+        "bits_per_byte": nats / math.log(2) / n_bytes,
+    }
+
+
+def measure(
+    models: Sequence[Spec],
+    paths: Sequence[Path],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    max_windows: int | None = None,
+    lossy: bool = False,
+    out: Path | None = None,
+) -> Result:
+    """The window is 1,024 unless a model's context is shorter, and the stride is the window unless given."""
+    shortest = min(models, key=lambda spec: spec.cfg.context_length)
+    window = window or min(1024, shortest.cfg.context_length)
+    stride = stride or window
+    if not 2 <= window <= shortest.cfg.context_length:
+        raise LabError(f"--window must be from 2 to {shortest}'s context of {shortest.cfg.context_length:,}, not {window:,}.")
+    if stride > window:
+        raise LabError(f"A stride of {stride:,} would skip text between windows of {window:,}. Lower --stride.")
+    names = {path: path.name if [p.name for p in paths].count(path.name) == 1 else str(path) for path in paths}
+    tokenizers = {spec: spec.tokenizer() for spec in models}
+    texts = {(spec, path): count_text(path, tokenizers[spec]) for spec in models for path in names}
+    settings = {
+        "models": {spec.name: spec.facts() for spec in models},
+        "data": {name: texts[models[0], path]["bytes"] for path, name in names.items()},
+        **{"window": window, "stride": stride, "max_windows": max_windows, "lossy": lossy, "dtype": dtype_name(dtype)},
+    }
+    basis = dict.fromkeys(("perplexity", "bits_per_byte", "tokens_per_character", "decode_ms"), "measured")
+    recorder = Recorder("evaluate", out, device, settings, {**basis, "kv_bytes_per_character": "formula, at 16 bits"})
+    for spec in recorder.pending(models):
+        memory.release(device)
+        spec.require_room(device, dtype)
+        rows = []
+        for variant, (model, speed) in _variants(spec.build(device, dtype), lossy, window).items():
+            for path, name in names.items():
+                text = texts[spec, path]
+                density = text["tokens"] / text["characters"]
+                row = {"model": spec.name, "data": name, "variant": variant, **text, "tokens_per_character": density}
+                row["kv_bytes_per_character"] = density * costs.kv_bytes(spec.cfg)
+                rows.append(row | score(model, tokenizers[spec], path, window, stride, max_windows) | speed)
+        del model
+        recorder.add(spec, rows)
+    return recorder.finish()
+
+
+def _variants(model: common.Decoder, lossy: bool, context: int) -> dict[str, tuple[common.Decoder, Row]]:
+    """With `lossy`, each rung's decode time at the window's length goes beside its perplexity."""
+    if not lossy:
+        return {"exact": (model, {})}
+    best = fast.best_rungs(model.device)
+    models = {name: fast.climb(model, [*best, *rungs]) for name, rungs in {"exact": [], **LOSSY_VARIANTS}.items()}
+    times = timing.interleave({name: timing.decode_trial(m, max(context, 4), 1, 8) for name, m in models.items()}, 9)
+    return {name: (models[name], {"decode_ms": 1e3 * statistics.median(times[name])}) for name in models}

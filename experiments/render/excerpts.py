@@ -1,0 +1,32 @@
+"""Lines of the lab's own source, by name, so that a page includes the code and never holds a stale copy."""
+
+import ast
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    place: str
+    code: str
+
+
+def excerpt(reference: str) -> Excerpt:
+    """FILE:Class.method, FILE:function or FILE:CONSTANT. The file is parsed, not imported."""
+    file, _, dotted = reference.partition(":")
+    source = (ROOT / file).read_text(encoding="utf-8")
+    body = ast.parse(source).body
+    for name in dotted.split("."):
+        found = [node for node in body if name == _name_of(node)]
+        if not found:  # a student may have renamed it
+            return Excerpt(reference, f"# {file} no longer defines {dotted}")
+        node, body = found[0], getattr(found[0], "body", [])
+    lines = source.splitlines()[node.lineno - 1 : node.end_lineno]
+    return Excerpt(f"{file}:{node.lineno}–{node.end_lineno}", textwrap.dedent("\n".join(lines)))
+
+
+def _name_of(node: ast.stmt) -> str | None:
+    return getattr(node.targets[0], "id", None) if isinstance(node, ast.Assign) else getattr(node, "name", None)

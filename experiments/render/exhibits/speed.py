@@ -1,0 +1,237 @@
+"""Prefill against decode: what a token costs, what bounds it, and what each speed-up buys."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from experiments.harness.results import Result
+from experiments.render import summaries
+from experiments.render.pen import GREY, INK, LINES, Drawing, Pen, log_axis
+from experiments.render.words import number
+
+TIMES = ["status", "ms", "low_ms", "high_ms"]
+BOUND_MARKERS = {"memory": "o", "compute": "^", "overhead": "X", "above ceiling": "*"}
+
+
+def curve(ax: Axes, x: pd.Series, table: pd.DataFrame, colour: str, line: int) -> None:
+    ax.plot(x, table["mid"], color=colour, markersize=5, **LINES[line % len(LINES)])
+    ax.vlines(x, table["low"], table["high"], color=colour, linewidth=1.2)
+
+
+def milliseconds(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(mid=table["ms"], low=table["low_ms"], high=table["high_ms"])
+
+
+def per_second(table: pd.DataFrame, tokens: pd.Series | float) -> pd.DataFrame:
+    return table.assign(mid=1e3 * tokens / table["ms"], low=1e3 * tokens / table["high_ms"], high=1e3 * tokens / table["low_ms"])
+
+
+def single_row(result: Result) -> pd.DataFrame:
+    """Prefill and decode, each at its smallest batch."""
+    tables = [summaries.study(result, name) for name in ("prefill", "decode")]
+    return pd.concat([table[table["batch"] == table["batch"].min()] for table in tables], ignore_index=True)
+
+
+def _lines_by_model(ax: Axes, table: pd.DataFrame, variants: dict[str, str], pen: Pen) -> dict[str, Line2D]:
+    """The colour says which model, and the line which variant. Returns the legend's entries for the variants."""
+    legend, table = {}, table[table["status"] == "ok"]
+    for line, (variant, label) in enumerate(variants.items()):
+        for name, own in table[table["variant"] == variant].groupby("model", sort=False):
+            curve(ax, own["context"], own, pen.colour(str(name)), line)
+            legend[label] = Line2D([], [], color=GREY, **LINES[line])
+    log_axis(ax, "x", table["context"].unique())
+    log_axis(ax, "y")
+    return legend
+
+
+def _model_keys(table: pd.DataFrame, pen: Pen) -> dict[str, Line2D]:
+    return {pen.name(name): Line2D([], [], color=pen.colour(name), linewidth=6) for name in table["model"].unique()}
+
+
+def _longest(table: pd.DataFrame, first: str, second: str) -> list[tuple[str, pd.Series, pd.Series]]:
+    """For each model, the two variants' rows at the longest context where both ran."""
+    found = []
+    for name, own in table[table["status"] == "ok"].groupby("model", sort=False):
+        a, b = (own[own["variant"] == variant].set_index("context", drop=False) for variant in (first, second))
+        if len(both := a.index.intersection(b.index)):
+            found.append((str(name), a.loc[both.max()], b.loc[both.max()]))
+    return found
+
+
+def _absent(table: pd.DataFrame, pen: Pen) -> str:
+    missing = table[table["status"] != "ok"].drop_duplicates(["model", "context", "batch", "status"])
+    cells = [f"{pen.name(t.model)} {t.context:,.0f} × {t.batch:.0f} ({pen.say.term(t.status)})" for t in missing.itertuples()]
+    return pen.say("common.absent", cells=pen.say.listing(cells)) if cells else ""
+
+
+def prefill_decode(result: Result, pen: Pen) -> Drawing | None:
+    say, table = pen.say, single_row(result)
+    table = table[table["variant"].isin(["prefill", "eager"]) | (table["status"] != "ok")]
+    if not (pairs := _longest(table, "prefill", "eager")):
+        return None
+    table = per_second(table, table["batch"] * (table["context"] - 1).where(table["variant"] == "prefill", 1))
+    figure, (wait, rate) = pen.panels(2)
+    _lines_by_model(wait, milliseconds(table), {"prefill": ""}, pen)
+    phases = _lines_by_model(rate, table, {"prefill": say.term("prefill"), "eager": say.term("decode")}, pen)
+    wait.set(title=say("prefill_decode.wait"), xlabel=say("axis.context"), ylabel=say("axis.ms"))
+    rate.set(title=say("prefill_decode.rate"), xlabel=say("axis.context"), ylabel=say("axis.tokens_a_second"))
+    pen.legend(figure, _model_keys(table, pen) | phases)
+    sentences = [
+        say(
+            "prefill_decode.model", model=pen.name(name), context=int(first["context"]), wait=number(first["ms"]),
+            step=number(step["ms"]), times=number(step["ms"] / first["ms"] * (first["context"] - 1)),
+        )
+        for name, first, step in pairs
+    ]  # fmt: skip
+    data = table[["model", "variant", "context", "batch", *TIMES]].assign(tokens_a_second=table["mid"])
+    return Drawing(figure, data, say.sentences(*sentences, _absent(table, pen)))
+
+
+def step_time(result: Result, pen: Pen) -> Drawing | None:
+    say, table = pen.say, single_row(result)
+    table = table[table["variant"] != "prefill"]
+    if not (pairs := _longest(table, "no_cache", "eager")):
+        return None
+    figure, (ax,) = pen.panels()
+    variants = {variant: say(f"step_time.{variant}") for variant in ("eager", "no_cache", "fast")}
+    pen.legend(figure, _model_keys(table, pen) | _lines_by_model(ax, milliseconds(table), variants, pen))
+    ax.set(xlabel=say("step_time.position"), ylabel=say("axis.ms_a_token"))
+    sentences = [
+        say("step_time.model", model=pen.name(name), context=int(a["context"]), slow=number(a["ms"]), quick=number(b["ms"]), times=number(a["ms"] / b["ms"]))
+        for name, a, b in pairs
+    ]  # fmt: skip
+    return Drawing(figure, table[["model", "variant", "context", "batch", *TIMES]], say.sentences(*sentences, _absent(table, pen)))
+
+
+def ladder(result: Result, pen: Pen) -> Drawing | None:
+    say, rungs, prefill = pen.say, summaries.study(result, "ladder"), summaries.study(result, "prefill")
+    models = list(rungs.loc[rungs["status"] == "ok", "model"].unique())
+    if not models:
+        return None
+    context = rungs["context"].max()
+    uncached = prefill[(prefill["variant"] == "no_cache") & (prefill["context"] == context) & (prefill["batch"] == 1)]
+    table = per_second(pd.concat([uncached, rungs], ignore_index=True).dropna(subset="variant"), 1.0)
+    timed = set(table.loc[table["status"] == "ok", "variant"])
+    order = [rung for rung in dict.fromkeys(table.sort_values("status", kind="stable")["variant"]) if rung in timed]
+    figure, axes = pen.panels(len(models), height=1.2 + 0.36 * len(order), share_y=True)
+    sentences = []
+    for ax, name in zip(axes, models, strict=True):
+        own = table[table["model"] == name].set_index("variant").reindex(order)
+        texts = [say.term("skipped") if pd.isna(t.mid) else number(t.mid) + " *" * (t.bound == "above ceiling") for t in own.itertuples()]
+        for bar, rung in zip(pen.bars(ax, range(len(own)), own, texts, pen.colour(name)), order, strict=True):
+            bar.set(**({"hatch": "//", "edgecolor": "white"} if rung.startswith("int8") else {}))
+        pen.rows(ax, [say.term(rung) for rung in order])
+        ax.set(title=pen.wrap(pen.name(name)), xlabel=say("axis.tokens_a_second"))
+        exact = own[~own.index.str.startswith("int8")].dropna(subset="mid")
+        best = exact.loc[exact["mid"].idxmax()]
+        sentences.append(say(
+            "ladder.model", model=pen.name(name), context=int(context), rung=say.term(best.name),
+            times=number(best["mid"] / own.loc["concat_cache", "mid"]),
+        ))  # fmt: skip
+    skipped = table[table["status"] == "skipped"].drop_duplicates(["variant", "note"])
+    sentences += [say("ladder.skipped", rung=say.term(t.variant), reason=say.term(t.note)) for t in skipped.itertuples()]
+    sentences += [say("ladder.above")] * bool((table["bound"] == "above ceiling").any())
+    data = table[["model", "variant", "context", *TIMES, "bandwidth_share", "bound", "setup_seconds", "note"]]
+    return Drawing(figure, data, say.sentences(*sentences, _absent(rungs[rungs["variant"].isna()], pen)))
+
+
+def roofline(result: Result, pen: Pen) -> Drawing | None:
+    say, table = pen.say, summaries.latency(result)
+    table = table[table["study"].isin(["prefill", "decode"]) & (table["bound"] != "") & (table["variant"] != "no_cache")]
+    if table.empty:
+        return None
+    if (table["variant"] == "fast").any():
+        table = table[table["variant"] != "eager"]
+    table = table.assign(intensity=table["flops"] / table["bytes"], gflops=table["flops"] / table["ms"] / 1e6)
+    bandwidth, rate = (ceiling / 1e9 for ceiling in summaries.ceilings(result))
+    figure, (ax,) = pen.panels()
+    x = np.array([min(table["intensity"].min(), rate / bandwidth) / 2, rate / bandwidth, max(table["intensity"].max(), rate / bandwidth) * 2])
+    ax.plot(x, np.minimum(x * bandwidth, rate), color=INK)
+    for t in table.itertuples():
+        face = pen.colour(t.model) if t.study == "decode" else "none"
+        ax.plot(t.intensity, t.gflops, BOUND_MARKERS[t.bound], color=pen.colour(t.model), markerfacecolor=face, markersize=9)
+    ax.set(xlabel=say("roofline.x"), ylabel="GFLOP/s")
+    log_axis(ax, "x")
+    log_axis(ax, "y")
+    keys = {say.term(bound): Line2D([], [], color=GREY, marker=BOUND_MARKERS[bound], ls="", markersize=9) for bound in table["bound"].unique()}
+    pen.legend(figure, _model_keys(table, pen) | keys)
+    sentences = [say("roofline.ceilings", bandwidth=number(bandwidth), rate=number(rate))]
+    for phase, own in table.groupby("study"):
+        share = own["bandwidth_share" if phase == "decode" else "compute_share"]
+        counts = say.listing(say("roofline.count", bound=say.term(str(b)), n=n) for b, n in own["bound"].value_counts().items())
+        sentences.append(say(f"roofline.{phase}", low=share.min(), high=share.max(), counts=counts))
+    columns = ["study", "model", "variant", "context", "batch", "intensity", "gflops", "bandwidth_share", "compute_share", "bound"]
+    return Drawing(figure, table[columns], say.sentences(*sentences))
+
+
+def step_shares(result: Result, pen: Pen) -> Drawing | None:
+    table = summaries.study(result, "parts").query("status == 'ok'")
+    if table.empty:
+        return None
+    times = table.pivot_table("ms", "variant", "model", sort=False)
+    shares = 100 * times / times.sum()
+    figure, (ax,) = pen.panels(height=2 + shares.size / 5)
+    pen.legend(figure, pen.bars_by_model(ax, shares, lambda share: f"{share:.0f}%"))
+    ax.set_xlabel(pen.say("step_shares.axis", context=int(table["context"].max())))
+    sentences = [
+        pen.say(
+            "step_shares.model", model=pen.name(str(name)), products=own[["projections", "ffn", "head"]].sum(),
+            attention=own["attention"], small=own[["norms", "positions"]].sum(),
+        )
+        for name, own in shares.items()
+    ]  # fmt: skip
+    return Drawing(figure, table[["model", "variant", "context", *TIMES]], pen.say.sentences(*sentences))
+
+
+def batching(result: Result, pen: Pen) -> Drawing | None:
+    say, table = pen.say, summaries.study(result, "decode")
+    table = table[table["variant"] == ("fast" if (table["variant"] == "fast").any() else "eager")]
+    timed = per_second(table, table["batch"]).query("status == 'ok'")
+    if timed["batch"].nunique() < 2:
+        return None
+    models, sentences = list(timed["model"].unique()), []
+    figure, axes = pen.panels(len(models), height=3)
+    batches = sorted(timed["batch"].unique())
+    for ax, name in zip(axes, models, strict=True):
+        own = timed[timed["model"] == name]
+        for batch, line in own.groupby("batch"):
+            curve(ax, line["context"], line, pen.colour(name), batches.index(batch))
+        log_axis(ax, "x", own["context"].unique())
+        ax.set(title=pen.wrap(pen.name(name)), xlabel=say("axis.context"), ylim=(0, None))
+        ax.set_ylabel(say("batching.axis") if pen.narrow or ax is axes[0] else "")
+        grid = own.pivot_table("mid", "context", "batch")
+        gains = (grid.iloc[:, -1] / grid.iloc[:, 0]).dropna()
+        if len(gains):
+            sentences.append(say(
+                "batching.model", model=pen.name(name), small=int(grid.columns[0]), large=int(grid.columns[-1]),
+                short=int(gains.index[0]), long=int(gains.index[-1]), first=number(gains.iloc[0]), last=number(gains.iloc[-1]),
+            ))  # fmt: skip
+    keys = {say("batching.batch", batch=int(b)): Line2D([], [], color=GREY, **LINES[i % len(LINES)]) for i, b in enumerate(batches)}
+    pen.legend(figure, keys)
+    return Drawing(figure, table[["model", "variant", "context", "batch", *TIMES]], say.sentences(*sentences, _absent(table, pen)))
+
+
+def peers(result: Result, pen: Pen) -> Drawing | None:
+    say, ratios = pen.say, summaries.speed_ups(result)
+    if ratios.empty:
+        return None
+    cells = list(ratios.groupby(["phase", "context"], sort=False))
+    ratios["label"] = [f"{t.ours} / {t.peer}" for t in ratios.itertuples()]
+    figure, axes = pen.panels(len(cells), height=1.2 + 0.5 * max(len(cell) for _, cell in cells), share_y=True)
+    matches = ratios["ours"] + " / " + ratios["peer"].str.replace(r"(transformers) .*", r"\1", regex=True)
+    labels = list(matches.unique())
+    models = list(ratios["model"].unique())
+    for ax, ((phase, context), cell) in zip(axes, cells, strict=True):
+        for index, (name, own) in enumerate(cell.groupby("model", sort=False)):
+            height = 0.8 / len(models)
+            places = [labels.index(match) - 0.4 + height * (index + 0.5) for match in matches[own.index]]
+            pen.bars(ax, places, own, [f"{value:.2f}" for value in own["mid"]], pen.colour(str(name)), height)
+        ax.axvline(1, color=INK, linewidth=1, linestyle=":")
+        pen.rows(ax, labels)
+        ax.set(title=f"{say.term(phase)}, {context:,}", xlabel=say("peers.axis"))
+    pen.legend(figure, _model_keys(ratios, pen))
+    counts = {"ahead": int((ratios["low"] > 1).sum()), "behind": int((ratios["high"] < 1).sum()), "all": len(ratios)}
+    absent = result.rows[result.rows["status"].isin(["skipped", "failed"])].drop_duplicates(["engine", "note"])
+    notes = [say("peers.absent", engine=t.engine, reason=t.note) for t in absent.itertuples()]
+    return Drawing(figure, ratios.drop(columns="label"), say.sentences(say("peers.finding", **counts), *notes))

@@ -1,0 +1,89 @@
+"""What the models are: their diagrams, and where their parameters are."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.patches import FancyBboxPatch
+
+from experiments.harness.results import Result
+from experiments.render.pen import GREY, INK, Drawing, Pen
+from experiments.render.words import Words, number
+
+
+def pair(result: Result) -> list[str]:
+    """The two models that the story compares: the Qwen3, or the last, and the first of the others."""
+    settings = result.meta["settings"]
+    return [*[name for name in settings["models"] if name != settings["controlled"]][:1], settings["controlled"]]
+
+
+def differences(result: Result) -> pd.DataFrame:
+    """A row for each field in which any two models differ."""
+    models = result.meta["settings"]["models"]
+    table = pd.DataFrame({name: {**m["config"], "n_kv_groups": m["kv_heads"]} for name, m in models.items()}, dtype=object)
+    table.loc["rope_base"] = table.loc["rope_base"].where(table.loc["position"] == "rope", None)
+    return table[table.astype(str).nunique(axis=1) > 1]
+
+
+def architecture(result: Result, pen: Pen) -> Drawing:
+    names, models = pair(result), result.meta["settings"]["models"]
+    figure, axes = pen.panels(len(names), height=5.2)
+    for ax, name in zip(axes, names, strict=True):
+        ax.set_title(pen.wrap(pen.name(name), 45), color=pen.colour(name), fontweight="bold")
+        _diagram(ax, _boxes(models[name], pen.say), models[name]["config"]["n_layers"], pen.colour(name))
+    table = differences(result)
+    between = table[table[names].astype(str).nunique(axis=1) > 1].index
+    slots = [field for field in between if field in ("norm", "position", "attention", "ffn", "qk_norm")]
+    finding = pen.say("architecture.finding", fields=len(between), slots=len(slots)) if len(names) > 1 else ""
+    return Drawing(figure, table.rename_axis("field").reset_index(), finding)
+
+
+def _boxes(facts: dict[str, Any], say: Words) -> list[tuple[str, bool]]:
+    """From the top down: each box's text, and whether it is one of the five slots."""
+    cfg = facts["config"]
+    part = {slot: say.term(cfg[slot]) for slot in ("norm", "position", "attention", "ffn")}
+    extras = ["QKNorm"] * (cfg["qk_norm"] != "none") + [part["position"]] * (cfg["position"] not in ("learned", "none"))
+    heads = say("architecture.heads", **cfg, kv_heads=facts["kv_heads"])
+    embedding = say("architecture.embedding", **cfg)
+    return [
+        (embedding + "\n" + say("architecture.positions", **cfg), True) if cfg["position"] == "learned" else (embedding, False),
+        (part["norm"], True),
+        (" + ".join([part["attention"], *extras]) + "\n" + heads, True),
+        (part["norm"], True),
+        (f"{part['ffn']}\n{cfg['emb_dim']:,} → {cfg['hidden_dim']:,} → {cfg['emb_dim']:,}", True),
+        (part["norm"], True),
+        (say("architecture.tied" if cfg["tie_embeddings"] else "architecture.untied"), False),
+    ]
+
+
+def _diagram(ax: Axes, boxes: list[tuple[str, bool]], layers: int, colour: str) -> None:
+    ax.set(xlim=(0, 10), ylim=(11.6, -0.1))
+    ax.axis("off")
+    ax.add_patch(FancyBboxPatch((0.7, 1.75), 8.8, 7.3, "round,pad=0.1", fill=False, edgecolor=GREY, linestyle="--"))
+    ax.text(0.85, 2.15, f"× {layers}", fontweight="bold", va="center")
+    ax.annotate("", (5, 10.5), (5, 0.6), arrowprops={"arrowstyle": "->", "color": INK})
+    for branch, join in ((2.0, 5.15), (5.6, 8.75)):  # the residual paths
+        ax.plot([5, 9.1, 9.1, 5], [branch, branch, join, join], color=INK, linewidth=1)
+        ax.text(5, join, "+", ha="center", va="center", bbox={"boxstyle": "circle,pad=0.08", "fc": "white", "ec": INK})
+    tint = tuple(0.85 + 0.15 * channel for channel in to_rgba(colour)[:3])
+    for (text, is_slot), y in zip(boxes, (0.7, 2.7, 4.0, 6.3, 7.6, 9.8, 11.0), strict=True):
+        look = {"boxstyle": "round,pad=0.3", "fc": tint if is_slot else "white", "ec": colour if is_slot else GREY}
+        ax.text(5, y, text, ha="center", va="center", fontsize="small", bbox=look, in_layout=False)
+
+
+def parameters(result: Result, pen: Pen) -> Drawing:
+    counts = pd.DataFrame({name: facts["parameters"] for name, facts in result.meta["settings"]["models"].items()})
+    counts = counts[counts.sum(axis=1) > 0]
+    figure, (ax,) = pen.panels(height=2 + counts.size / 5)
+    pen.legend(figure, pen.bars_by_model(ax, counts / 1e6))
+    ax.set_xlabel(pen.say("parameters.axis"))
+    clauses = [
+        pen.say(
+            "parameters.model", model=pen.name(name), total=f"{own.sum():,}", largest=pen.say.term(str(own.idxmax())),
+            share=own.max() / own.sum(), embedding=own["embedding"] / own.sum(),
+        )
+        for name, own in counts.items()
+    ]  # fmt: skip
+    norms = number(100 * (counts.reindex(["norms"]).fillna(0).iloc[0] / counts.sum()).max())
+    return Drawing(figure, counts.rename_axis("part").reset_index(), pen.say.sentences(*clauses, pen.say("parameters.norms", norms=norms)))

@@ -1,0 +1,164 @@
+"""What each part does to the loss. Every finding here names the scale that it was found at."""
+
+import math
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from experiments.harness.results import Result
+from experiments.render import summaries
+from experiments.render.pen import COLOURS, GREY, INK, LINES, Drawing, Pen, log_axis
+from experiments.render.words import Words, number
+from experiments.training.statistics import mean_interval
+
+VARIANT_COLOURS = (INK, *COLOURS[3:6], GREY)  # the first three colours belong to the released models
+
+
+def scale_of(result: Result, say: Words) -> str:
+    settings = result.meta["settings"]
+    scale = say(
+        "training.scale", parameters=int(result.rows["non_embedding"].max()), tokens=settings["tokens"],
+        seeds=result.rows["seed"].nunique(), layers=settings["shape"]["n_layers"], data=say.term(settings["data"]),
+        context=settings["shape"]["context_length"],
+    )  # fmt: skip
+    at_edge = result.meta.get("rate_at_edge")
+    edge = say("training.edge", variants=say.listing(map(say.term, at_edge))) if at_edge else ""
+    return say.sentences(scale, say("training.quick") * (settings["profile"] == "quick"), edge)
+
+
+def effect_text(effect: Any, say: Words) -> str:
+    """`effect` is a row of summaries.effects."""
+    spread = "" if math.isnan(effect.low) else f" [{effect.low:+.3f}, {effect.high:+.3f}]"
+    change = "" if math.isnan(effect.difference) else f"{effect.difference:+.3f}{spread}"
+    return say("training.effect", change=change, verdict=say.term(effect.verdict)).strip()
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {"color": VARIANT_COLOURS[index % len(VARIANT_COLOURS)], "markersize": 4, **LINES[index % len(LINES)]}
+
+
+def forest(result: Result, pen: Pen) -> Drawing:
+    say, table = pen.say, summaries.effects(result)
+    is_ladder = result.meta["settings"]["plan"] == "ladder"
+    names = [
+        say("forest.all") if is_ladder and index == len(table) - 2 else
+        "+ " * (is_ladder and t.variant != "control") + say.term(t.variant)
+        for index, t in enumerate(table.itertuples())
+    ]  # fmt: skip
+    drawn = table.assign(mid=table["difference"], resolved=table["verdict"].isin(["better", "worse"]))
+    figure, (ax,) = pen.panels(height=1.2 + 0.45 * len(table))
+    pen.dots(ax, names, drawn, 0, [GREY if name == "control" else INK for name in table["variant"]])
+    ax.set_xlabel(say("forest.axis"))
+    verdicts = ax.secondary_yaxis("right")
+    verdicts.set_yticks(range(len(table)), [say.term(verdict) for verdict in table["verdict"]], fontsize="small")
+    verdicts.tick_params(length=0)
+    verdicts.spines["right"].set_visible(False)
+    groups = table.assign(name=[name.removeprefix("+ ") for name in names]).groupby("verdict", sort=False)
+    sentences = [
+        say("forest.group", verdict=say.term(str(verdict)), variants=say.listing(f"{t.name} ({t.difference:+.3f})" for t in own.itertuples()))
+        for verdict, own in groups
+    ]
+    control = table[(table["variant"] == "control") & table["verdict"].isin(["better", "worse"])]
+    costs = summaries.variants(result).drop(columns=["seeds", "diverged"])
+    return Drawing(figure, table.merge(costs, how="left"), say.sentences(*sentences, say("forest.false_alarm") * len(control)))
+
+
+def curves(result: Result, pen: Pen) -> Drawing | None:
+    if "curves" not in result.tables:
+        return None
+    table = result.tables["curves"].pivot_table("loss", "tokens", "variant", sort=False).drop(columns="control", errors="ignore")
+    table = table.sort_index()
+    figure, (loss, gap) = pen.panels(2)
+    legend = {}
+    for index, (name, own) in enumerate(table.items()):
+        (legend[pen.say.term(str(name))],) = loss.plot(own.index / 1e6, own, **_look(index))
+        gap.plot(own.index / 1e6, own - table.iloc[:, 0], **_look(index))
+    loss.set(xlabel=pen.say("axis.training_tokens"), ylabel=pen.say("axis.loss"))
+    gap.set(xlabel=pen.say("axis.training_tokens"), ylabel=pen.say("curves.gap"))
+    pen.legend(figure, legend)
+    early, late = table.iloc[min(1, len(table) - 1)], table.iloc[-1]
+    finding = pen.say(
+        "curves.finding", early=pen.say.term(early.idxmin()), late=pen.say.term(late.idxmin()), tokens=early.name,
+        first=early.max() - early.min(), last=late.max() - late.min(),
+    )  # fmt: skip
+    return Drawing(figure, table.reset_index(), finding)
+
+
+def _band(ax: Axes, rows: pd.DataFrame, x: str, y: str, index: int) -> Any:
+    """The mean over the seeds, and their range."""
+    spread = rows.astype({y: float}).groupby(x)[y].agg(["mean", "min", "max"])
+    ax.fill_between(spread.index, spread["min"], spread["max"], color=_look(index)["color"], alpha=0.15, linewidth=0)
+    return ax.plot(spread.index, spread["mean"], **_look(index))[0]
+
+
+def length(result: Result, pen: Pen) -> Drawing | None:
+    if "positions" not in result.tables:
+        return None
+    say, rows, trained = pen.say, result.tables["positions"], result.meta["settings"]["shape"]["context_length"]
+    figure, (ax,) = pen.panels()
+    groups = enumerate(rows.groupby("variant", sort=False))
+    pen.legend(figure, {say.term(str(name)): _band(ax, own, "position", "loss", i) for i, (name, own) in groups})
+    ax.axvline(trained, color=GREY, linewidth=1)
+    ax.annotate(say("length.trained"), (trained, 1), xycoords=("data", "axes fraction"), ha="center", va="bottom", fontsize="small")
+    ax.set(xlabel=say("length.position"), ylabel=say("axis.loss"))
+    means = rows.groupby(["variant", rows["position"] > trained], sort=False)["loss"].mean()
+    listed = say.clauses(f"{say.term(name)} {means[name, False]:.2f} → {means[name, True]:.2f}" for name in rows["variant"].unique())
+    table = rows.groupby(["variant", "position"], sort=False)["loss"].agg(["mean", "min", "max"]).reset_index()
+    return Drawing(figure, table, say("length.finding", trained=trained, losses=listed))
+
+
+def qknorm(result: Result, pen: Pen) -> Drawing:
+    say, rows = pen.say, result.rows
+    figure, (loss, logit) = pen.panels(2)
+    legend = {}
+    for index, (name, own) in enumerate(rows.groupby("variant", sort=False)):
+        legend[say.term(str(name))] = _band(loss, own, "lr", "val_loss", index)
+        _band(logit, own, "lr", "max_logit", index)
+        if len(diverged := own[own["status"] != "ok"]):
+            marks = loss.plot(diverged["lr"], [0.97 - 0.04 * index] * len(diverged), "x", color=_look(index)["color"], transform=loss.get_xaxis_transform())
+            legend[f"{say.term(str(name))}: {say.term('diverged')}"] = marks[0]
+    for ax, label in ((loss, say("axis.loss")), (logit, say("qknorm.logit"))):
+        log_axis(ax, "x")
+        ax.set(xlabel=say("qknorm.rate"), ylabel=label)
+    log_axis(logit, "y")
+    pen.legend(figure, legend)
+    return Drawing(figure, summaries.variants(result)[["variant", "lr", "seeds", "diverged", "val_loss", "max_logit"]], qknorm_finding(result, say))
+
+
+def qknorm_finding(result: Result, say: Words) -> str:
+    means, effects = summaries.variants(result), summaries.effects(result)
+    highest = means[means["lr"] == means["lr"].max()].set_index("variant")["max_logit"]
+    best = means.groupby("variant")["val_loss"].min()
+    rates = pd.Series(result.meta["settings"]["fixed_rates"])
+    by_verdict = {verdict: say.listing(f"{lr:g}" for lr in rates[effects["verdict"] == verdict]) for verdict in ("better", "worse")}
+    return say(
+        "qknorm.finding", lr=means["lr"].max(), plain=number(highest["no QKNorm"]), normed=number(highest["QKNorm"]),
+        best_plain=best["no QKNorm"], best_normed=best["QKNorm"], **by_verdict, diverged=int(means["diverged"].sum()),
+    )  # fmt: skip
+
+
+def kv_quality(result: Result, pen: Pen) -> Drawing:
+    say, rows, found = pen.say, result.rows.astype({"val_loss": float}), []
+    figure, (ax,) = pen.panels()
+    for name, own in rows.groupby("variant", sort=False):
+        nbytes, (mean, low, high) = own["kv_bytes"].iloc[0], mean_interval(own["val_loss"].dropna().to_numpy())
+        ax.plot(own["kv_bytes"] * 1.04, own["val_loss"], ".", color=GREY)
+        ax.errorbar(nbytes, mean, high - mean, fmt="o", color=INK, capsize=4)
+        found.append({"variant": name, "kv_bytes": nbytes, "non_embedding": own["non_embedding"].iloc[0], "val_loss": mean, "low": low, "high": high})
+    table = pd.DataFrame(found)
+    log_axis(ax, "x")
+    ax.set_xticks(table["kv_bytes"], [f"{t.kv_bytes:,}\n{t.variant}" for t in table.itertuples()])
+    ax.margins(x=0.15)
+    ax.set(xlabel=say("kv_quality.axis"), ylabel=say("axis.loss"))
+    effects = say.clauses(f"{t.variant} {effect_text(t, say)}" for t in summaries.effects(result).itertuples())
+    return Drawing(figure, table, say("kv_quality.finding", effects=effects))
+
+
+def train_curve(result: Result, pen: Pen) -> Drawing:
+    rows = result.rows.drop(columns="cell")
+    figure, (ax,) = pen.panels()
+    columns = enumerate(("val_loss", "train_loss"))
+    pen.legend(figure, {pen.say.term(c): ax.plot(rows["tokens"] / 1e6, rows[c], **_look(i))[0] for i, c in columns})
+    ax.set(xlabel=pen.say("axis.training_tokens"), ylabel=pen.say("train_curve.axis"))
+    return Drawing(figure, rows, pen.say("train_curve.finding", loss=rows["val_loss"].iloc[-1], tokens=rows["tokens"].iloc[-1]))

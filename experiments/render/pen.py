@@ -1,0 +1,129 @@
+"""What every figure shares: the language, one colour a model, the page's shape, and a few kinds of chart."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from experiments.harness.terminal import printable
+from experiments.render.words import Words, number
+
+# Okabe and Ito's palette, which stays distinct for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+INK, GREY, PALE = "#222222", "#777777", "#DDDDDD"
+LINES = ({"ls": "-", "marker": "o"}, {"ls": "--", "marker": "s"}, {"ls": ":", "marker": "^"}, {"ls": "-.", "marker": "D"})
+SLIDE, PHONE_WIDTH = (9.6, 5.4), 5.0  # inches
+
+
+@dataclass
+class Drawing:
+    figure: Figure
+    data: pd.DataFrame  # what was drawn, for the CSV beside the figure
+    finding: str
+
+
+class Pen:
+    """`narrow` stacks the panels, for a phone."""
+
+    def __init__(self, language: str, models: Sequence[str], narrow: bool = False) -> None:
+        self.say, self.narrow = Words(language), narrow
+        self.models = list(dict.fromkeys(map(_identity, models)))
+        # GPT-2 is blue and Qwen3 red in every run, whatever else is there.
+        families = [next((name for name in self.models if name.startswith(f)), "") for f in ("gpt2", "qwen3")]
+        self._order = families + [name for name in self.models if name not in families]
+
+    def colour(self, model: str) -> str:
+        return COLOURS[self._order.index(_identity(model)) % len(COLOURS)]
+
+    def name(self, model: str) -> str:
+        """Without its owner or its folders, unless that would make two models alike."""
+        alike = [name for name in self.models if _short(name) == _short(_identity(model))]
+        return printable(_short(model) if len(alike) < 2 else model)
+
+    def wrap(self, text: str, width: int = 30) -> str:
+        return textwrap.fill(text, width * 2 // 3 if self.narrow else width)
+
+    def panels(self, count: int = 1, height: float = 3.8, share_y: bool = False) -> tuple[Figure, list[Axes]]:
+        """`height` is one panel's on a phone; a slide has its own."""
+        columns = 1 if self.narrow else min(count, 3)
+        rows = -(-count // columns)
+        shape = (PHONE_WIDTH, 0.5 + height * count) if self.narrow else (SLIDE[0], SLIDE[1] * max(1, rows * 0.7))
+        figure = Figure(shape, layout="constrained")
+        axes = list(figure.subplots(rows, columns, squeeze=False, sharey=share_y and not self.narrow).flat)
+        for spare in axes[count:]:
+            spare.remove()
+        return figure, axes[:count]
+
+    def legend(self, figure: Figure, entries: Mapping[str, Any]) -> None:
+        labels = [self.wrap(label, 36) for label in entries]
+        columns = min(len(entries), 2 if self.narrow else 4 if max(map(len, labels)) < 22 else 3)
+        figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=columns, frameon=False)
+
+    def rows(self, ax: Axes, labels: Sequence[str]) -> None:
+        ax.set_yticks(range(len(labels)), [self.wrap(label) for label in labels])
+        ax.set_ylim(len(labels) - 0.4, -0.6)
+        ax.grid(axis="y", visible=False)
+        ax.tick_params(axis="y", length=0)
+
+    def bars(
+        self, ax: Axes, places: Any, table: pd.DataFrame, texts: Sequence[str], colour: Any, height: float = 0.7
+    ) -> Any:
+        """`table` has mid, and perhaps low and high. Each bar's text stands past its end."""
+        ends = table["high" if "high" in table else "mid"].fillna(0)
+        bars = ax.barh(places, table["mid"].fillna(0), height, color=colour)
+        if "low" in table:
+            ax.hlines(places, table["low"], table["high"], color=INK, linewidth=1.2)
+        for place, end, text in zip(places, ends, texts, strict=True):
+            ax.annotate(text, (end, place), xytext=(4, 0), textcoords="offset points", va="center", fontsize="small")
+        ax.margins(x=0.24)
+        return bars
+
+    def bars_by_model(self, ax: Axes, table: pd.DataFrame, text: Any = number) -> dict[str, Any]:
+        """A row of `table` is a group of bars, and a column is a model. Returns the legend's entries."""
+        height, entries = 0.8 / table.shape[1], {}
+        for index, model in enumerate(table):
+            places = np.arange(len(table)) - 0.4 + height * (index + 0.5)
+            texts = [text(value) for value in table[model]]
+            entries[self.name(model)] = self.bars(ax, places, table[model].to_frame("mid"), texts, self.colour(model), height)
+        self.rows(ax, [self.say.term(str(name)) for name in table.index])
+        return entries
+
+    def dots(self, ax: Axes, labels: Sequence[str], table: pd.DataFrame, neutral: float, colours: Any = INK) -> None:
+        """A dot and its interval on each row. The dot is hollow where the interval includes "no difference"."""
+        colours = [colours] * len(table) if isinstance(colours, str) else colours
+        ax.axvline(neutral, color=GREY, linewidth=1)
+        for place, (row, colour) in enumerate(zip(table.to_dict("records"), colours, strict=True)):
+            resolved = row.get("resolved", row["low"] > neutral or row["high"] < neutral)
+            ax.hlines(place, row["low"], row["high"], color=colour, linewidth=2)
+            ax.plot(row["mid"], place, "o", color=colour, markerfacecolor=colour if resolved else "white", markersize=8)
+        self.rows(ax, labels)
+
+
+def log_axis(ax: Axes, which: str, ticks: Sequence[float] | None = None) -> None:
+    """With plain numbers for labels."""
+    (ax.set_xscale if which == "x" else ax.set_yscale)("log")
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: number(value) if value < 1e7 else f"{value:.0e}"))
+    axis.set_minor_locator(ticker.NullLocator())
+    low, high = ax.get_xlim() if which == "x" else ax.get_ylim()
+    if ticks is not None and len(ticks) <= 7:
+        axis.set_major_locator(ticker.FixedLocator([float(tick) for tick in ticks]))
+    elif high < 300 * low:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+
+
+def _identity(model: str) -> str:
+    """A preset and its release on the hub are one model."""
+    return re.sub(r"^(openai-community|qwen)/", "", model.lower())
+
+
+def _short(model: str) -> str:
+    base, plus, changes = model.partition("+")
+    return re.split(r"[/\\]", base.rstrip("/\\"))[-1] + plus + changes

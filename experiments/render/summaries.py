@@ -1,0 +1,136 @@
+"""Raw repeats -> the tables that the terminal, the figures and the verdicts all read."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from experiments.harness.results import Result
+from experiments.training import statistics
+
+BOUND_SHARE = 0.5  # of a ceiling: a step that reaches neither is held back by something else
+ABOVE_CEILING = 1.05  # the ceiling is itself a noisy measurement
+MIDDLE = ["mid", "low", "high"]
+
+
+def median_interval(values: Sequence[float] | pd.Series) -> tuple[float, float, float]:
+    """The median, and two of the values that hold the true one with 95% confidence, whatever the noise's shape.
+
+    Under 6 repeats no two do, and the interval is the whole range.
+    """
+    ordered = np.sort(pd.Series(values, dtype=float).dropna())
+    if not len(ordered):
+        return math.nan, math.nan, math.nan
+    outside = max(int(stats.binom.ppf(0.025, len(ordered), 0.5)) - 1, 0)
+    return float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside])
+
+
+def ratio(top: pd.DataFrame, bottom: pd.DataFrame) -> dict[str, float]:
+    """Of two variants' times, round by round: they took turns, so a slow spell cancels."""
+    ratios = top.set_index("repeat")["seconds"] / bottom.set_index("repeat")["seconds"]
+    return dict(zip(MIDDLE, median_interval(ratios), strict=True))
+
+
+def medians(rows: pd.DataFrame, keys: Sequence[str], kept: Sequence[str]) -> pd.DataFrame:
+    rows, found = rows.reindex(columns=[*keys, *kept, "seconds"]), []
+    for _, group in rows.groupby(list(keys), dropna=False, sort=False):
+        times = dict(zip(("ms", "low_ms", "high_ms"), median_interval(1e3 * group["seconds"].astype(float)), strict=True))
+        found.append({**group.iloc[0].drop("seconds"), **times})
+    return pd.DataFrame(found)
+
+
+def ceilings(result: Result) -> tuple[float, float]:
+    """Bytes a second and FLOPs a second: the best that any repeat reached."""
+    rows = result.rows[result.rows["study"] == "ceilings"]
+    read, multiplied = (rows[column].astype(float) / rows["seconds"].astype(float) for column in ("bytes", "flops"))
+    return read.max(), multiplied.max()
+
+
+def latency(result: Result) -> pd.DataFrame:
+    keys = ["study", "model", "variant", "kv_heads", "context", "batch", "status"]
+    table = medians(result.rows, keys, ["bytes", "flops", "extra_bytes", "setup_seconds", "note"])
+    table = table.astype(dict.fromkeys(("bytes", "flops", "context", "batch", "kv_heads", "extra_bytes"), float))
+    bandwidth, rate = ceilings(result)
+    memory, compute = 1e3 * table["bytes"] / table["ms"] / bandwidth, 1e3 * table["flops"] / table["ms"] / rate
+    nearest = np.maximum(memory, compute)
+    cases = [nearest.isna(), nearest > ABOVE_CEILING, nearest < BOUND_SHARE, memory >= compute]
+    bound = np.select(cases, ["", "above ceiling", "overhead", "memory"], "compute")
+    return table.assign(bandwidth_share=memory, compute_share=compute, bound=bound)
+
+
+def study(result: Result, name: str) -> pd.DataFrame:
+    table = latency(result)
+    return table[table["study"] == name].drop(columns="study")
+
+
+def kernel_ratios(result: Result) -> pd.DataFrame:
+    """The newer part's time over the older one's."""
+    rows, found = result.rows[(result.rows["study"] == "kernels") & (result.rows["status"] == "ok")], []
+    for (kind, tokens), pair in rows.groupby(["model", "context"], sort=False):
+        new, old = ("SwiGLU", "GELU") if kind == "FFN" else ("RMSNorm", "LayerNorm")
+        times = ratio(pair[pair["variant"] == new], pair[pair["variant"] == old])
+        found.append({"kind": kind, "tokens": int(tokens), "part": new, "against": old, **times})
+    return pd.DataFrame(found, columns=["kind", "tokens", "part", "against", *MIDDLE])
+
+
+def swap_ratios(result: Result) -> pd.DataFrame:
+    rows = result.rows[(result.rows["study"] == "swaps") & (result.rows["status"] == "ok")]
+    base, swaps = rows[rows["variant"] == "GPT-2"], rows[rows["variant"] != "GPT-2"].groupby("variant", sort=False)
+    found = [{"variant": name, "context": int(own["context"].iloc[0]), **ratio(own, base)} for name, own in swaps]
+    return pd.DataFrame(found, columns=["variant", "context", *MIDDLE])
+
+
+def engines(result: Result) -> pd.DataFrame:
+    keys = ["model", "phase", "context", "engine", "weights", "mode", "status"]
+    return medians(result.rows, keys, ["logit_error", "setup_seconds", "note"])
+
+
+def speed_ups(result: Result) -> pd.DataFrame:
+    """Each of our weight widths against each peer that is a fair match for it, in that peer's fastest mode."""
+    rows, found = result.rows[result.rows["status"] == "ok"], []
+    for (model, phase, context), cell in rows.groupby(["model", "phase", "context"], sort=False):
+        for weights, ours in cell[cell["engine"] == "ours"].groupby("weights", sort=False):
+            matches = {"float32": [("transformers", "float32")], "int8": [("transformers", None), ("llama.cpp", "Q8_0")]}
+            for engine, width in matches.get(str(weights), [("transformers", None), ("llama.cpp", "F16")]):
+                peer = cell[(cell["engine"] == engine) & ((cell["weights"] == width) | (width is None))]
+                if len(peer):
+                    (width, mode), best = min(peer.groupby(["weights", "mode"]), key=lambda g: g[1]["seconds"].median())
+                    known = {"model": model, "phase": phase, "context": context, "ours": weights}
+                    found.append({**known, "peer": f"{engine} {width}", "mode": mode, **ratio(best, ours)})
+    return pd.DataFrame(found, columns=["model", "phase", "context", "ours", "peer", "mode", *MIDDLE])
+
+
+def variants(result: Result) -> pd.DataFrame:
+    columns = ["parameters", "non_embedding", "hidden_dim", "kv_bytes", "decode_ms", "max_logit", "val_loss"]
+    runs = result.rows.reindex(columns=["variant", "lr", *columns]).astype(dict.fromkeys(columns, float))
+    groups = runs.groupby(["variant", "lr"], sort=False)
+    counts = {"seeds": groups.size(), "diverged": groups.size() - groups["val_loss"].count()}
+    return groups.mean().assign(**counts).reset_index()
+
+
+def effects(result: Result) -> pd.DataFrame:
+    """A profile that is too small to conclude from gives its intervals and no verdict."""
+    settings, runs = result.meta["settings"], result.rows
+    comparisons = settings["comparisons"]
+    if settings["fixed_rates"]:
+        runs = runs.assign(variant=[f"{name} at {lr:g}" for name, lr in zip(runs["variant"], runs["lr"], strict=True)])
+        comparisons = [[f"{name} at {lr:g}" for name in pair] for pair in comparisons for lr in settings["fixed_rates"]]
+    table = statistics.compare(runs, comparisons)
+    if settings["profile"] == "quick":
+        table["verdict"] = table["verdict"].where(table["verdict"] == "diverged", "too small")
+    return table
+
+
+def effects_past_training_length(result: Result) -> pd.DataFrame:
+    settings, positions = result.meta["settings"], result.tables["positions"]
+    beyond = positions[positions["position"] > settings["shape"]["context_length"]]
+    losses = beyond.groupby(["variant", "seed"], as_index=False)["loss"].mean()
+    runs = result.rows[["variant", "seed"]].merge(losses, how="left")  # a diverged run has no positions, and stays
+    return effects(Result(result.name, result.meta, {"rows": runs.rename(columns={"loss": "val_loss"})}))
+
+
+def values(result: Result, name: str) -> pd.Series:
+    """One of the numerical experiments, by variant."""
+    return result.rows[result.rows["study"] == name].set_index("variant")["value"].astype(float)

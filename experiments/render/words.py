@@ -1,0 +1,53 @@
+"""The report's sentences. text/*.toml holds each in English and Chinese, side by side, as plain text."""
+
+import tomllib
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+LANGUAGES = ("en", "zh")
+
+
+@cache
+def catalogue() -> dict[str, dict[str, str]]:
+    """table.key -> its text by language."""
+    files = [tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(Path(__file__).parent.glob("text/*.toml"))]
+    return {f"{table}.{key}": texts for file in files for table, keys in file.items() for key, texts in keys.items()}
+
+
+class Words:
+    def __init__(self, language: str) -> None:
+        self.language = language
+
+    def __call__(self, key: str, /, **values: Any) -> str:
+        return catalogue()[key][self.language].format(**values)
+
+    def term(self, name: str) -> str:
+        """A name from the data, translated if it is one of ours."""
+        return self(f"term.{name}") if f"term.{name}" in catalogue() else name
+
+    def listing(self, items: Iterable[str]) -> str:
+        return self("join.items").join(items) or self("join.nothing")
+
+    def clauses(self, items: Iterable[str]) -> str:
+        return self("join.clauses").join(items) or self("join.nothing")
+
+    def sentences(self, *items: str) -> str:
+        return self("join.sentences").join(filter(None, items))
+
+
+def size(nbytes: float) -> str:
+    """Always in powers of 1,024."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = max((power for power in range(len(units)) if abs(nbytes) >= 1024**power), default=0)
+    return f"{number(nbytes / 1024**power)} {units[power]}"
+
+
+def number(value: float) -> str:
+    """Three significant digits, and never an exponent for a large one."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def suffix(language: str) -> str:
+    return "" if language == "en" else f".{language}"
