@@ -1,10 +1,10 @@
 """Attention kernels: three ways to compute softmax(Q K^T / sqrt(d) + mask) V, all with the same result.
 
-    q        [batch, heads, tokens, head_dim]
-    k, v     [batch, kv_heads, span, head_dim]; span counts the cached tokens too
-    mask     added to the scores, -inf where a key is hidden: [batch or 1, heads or 1, tokens, span].
-             None when plain causality is enough: one query that sees every key, or as many queries as keys
-    share    the attention part's own way to give each query head a copy of its K or V
+q        [batch, heads, tokens, head_dim]
+k, v     [batch, kv_heads, span, head_dim]; span counts the cached tokens too
+mask     added to the scores, -inf where a key is hidden: [batch or 1, heads or 1, tokens, span].
+         None when plain causality is enough: one query that sees every key, or as many queries as keys
+share    the attention part's own way to give each query head a copy of its K or V
 """
 
 import math

@@ -1,7 +1,7 @@
 """The one generation loop.
 
-    prefill   the whole prompt goes in at once and fills the cache: many tokens for each weight read
-    decode    one token goes in and one comes out: every weight is read again for a single token
+prefill   the whole prompt goes in at once and fills the cache: many tokens for each weight read
+decode    one token goes in and one comes out: every weight is read again for a single token
 """
 
 from collections.abc import Collection, Iterator, Sequence

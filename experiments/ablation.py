@@ -23,7 +23,9 @@ def main(argv: cli.Arguments = None) -> None:
     parser.add_argument("--data", nargs="+", type=Path, help="UTF-8 files or folders (default: Python's own library)")
     parser.add_argument("--seeds", type=cli.count, help="paired seeds, instead of the profile's")
     parser.add_argument("--passes", type=cli.count, help="how often a run may see the same text")
-    parser.add_argument("--no-match", action="store_true", help="leave the FFN's width alone when a swap changes the count")
+    parser.add_argument(
+        "--no-match", action="store_true", help="leave the FFN's width alone when a swap changes the count"
+    )
     parser.add_argument("--minutes", type=cli.positive, help="stop after this long; the same command goes on")
     parser.add_argument("--restart", action="store_true", help="discard this result's earlier runs in --out")
     args = parser.parse_args(argv)
@@ -46,7 +48,9 @@ def main(argv: cli.Arguments = None) -> None:
         result = study.measure(name, out, args.minutes)
         if ranks.rank() == 0 and "rows" in result.tables:
             show_table(summaries.variants(result), "Each variant's mean over its seeds; the loss is in nats a token")
-            show_table(summaries.effects(result), "Paired differences in held-out loss; all intervals together hold at 95%")
+            show_table(
+                summaries.effects(result), "Paired differences in held-out loss; all intervals together hold at 95%"
+            )
             print(scale_of(result, Words("en")))
             gallery.write_figures(result, out)
 

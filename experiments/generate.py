@@ -59,7 +59,9 @@ class Speaker:
     def room(self, prompt_tokens: int, args: argparse.Namespace) -> int:
         """The default shrinks to what the context has left; a number that the user gave never does."""
         limit = self.spec.cfg.context_length
-        wanted = args.max_new_tokens or max(1, min(DEFAULT_NEW_TOKENS["chat" if args.chat else "text"], limit - prompt_tokens))
+        wanted = args.max_new_tokens or max(
+            1, min(DEFAULT_NEW_TOKENS["chat" if args.chat else "text"], limit - prompt_tokens)
+        )
         try:
             check_context(limit, prompt_tokens, wanted)
         except LabError as error:
@@ -93,7 +95,9 @@ def summary(speaker: Speaker, prompt_tokens: int, cached: int, times: Row, cache
     return {**row, "prefill_tokens_per_s": prefill, "cache_bytes": cache.nbytes}
 
 
-def complete(speakers: Sequence[Speaker], prompts: Sequence[str], device: torch.device, args: argparse.Namespace) -> Iterator[Row]:
+def complete(
+    speakers: Sequence[Speaker], prompts: Sequence[str], device: torch.device, args: argparse.Namespace
+) -> Iterator[Row]:
     encoded = [[speaker.tokenizer.encode(prompt) for prompt in prompts] for speaker in speakers]
     rooms = [speaker.room(max(map(len, ids)), args) for speaker, ids in zip(speakers, encoded, strict=True)]
     for speaker, ids, room in zip(speakers, encoded, rooms, strict=True):
@@ -106,11 +110,21 @@ def complete(speakers: Sequence[Speaker], prompts: Sequence[str], device: torch.
         memory.release(device)
 
 
-def converse(speakers: Sequence[Speaker], turns: Iterable[str], device: torch.device, args: argparse.Namespace) -> Iterator[Row]:
+def converse(
+    speakers: Sequence[Speaker], turns: Iterable[str], device: torch.device, args: argparse.Namespace
+) -> Iterator[Row]:
     templates = [qwen3.load_chat_template(speaker.files) for speaker in speakers]
     thinking = {"on": True, "off": False}.get(args.thinking)
     chats = [
-        qwen3.Chat(s.load(device, args), s.tokenizer, t, eos_ids=s.eos_ids, sampler=s.sampler, thinking=thinking, system=args.system)
+        qwen3.Chat(
+            s.load(device, args),
+            s.tokenizer,
+            t,
+            eos_ids=s.eos_ids,
+            sampler=s.sampler,
+            thinking=thinking,
+            system=args.system,
+        )
         for s, t in zip(speakers, templates, strict=True)
     ]
     for turn in turns:
@@ -139,15 +153,21 @@ def read_prompt(path: Path) -> str:
 
 def parse(argv: cli.Arguments) -> argparse.Namespace:
     parser = cli.Parser("generate", __doc__, None)
-    parser.add_argument("--prompt", action="append", default=[], help="repeat it for a batch or, with --chat, for turns")
+    parser.add_argument(
+        "--prompt", action="append", default=[], help="repeat it for a batch or, with --chat, for turns"
+    )
     parser.add_argument("--prompt-file", action="append", default=[], type=Path, metavar="FILE")
     parser.add_argument("--max-new-tokens", type=cli.count, help="default: 64, or 1024 in a chat")
-    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the checkpoint's own, as for the next two)")
+    parser.add_argument(
+        "--temperature", type=float, help="0 is greedy (default: the checkpoint's own, as for the next two)"
+    )
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--eos", nargs="+", type=int, metavar="ID", help="the end tokens, instead of the checkpoint's")
     parser.add_argument("--ignore-eos", action="store_true")
-    parser.add_argument("--chat", action="store_true", help="use the checkpoint's template; with no --prompt, type the turns")
+    parser.add_argument(
+        "--chat", action="store_true", help="use the checkpoint's template; with no --prompt, type the turns"
+    )
     parser.add_argument("--thinking", choices=("on", "off"), help="Qwen3's thinking mode (default: the template's)")
     parser.add_argument("--system", help="a system message for the chat")
     parser.add_argument("--fast", action="store_true", help="the best exact speed-ups; the first use compiles them")

@@ -13,7 +13,9 @@ def main(argv: cli.Arguments = None) -> None:
     parser.add_sweep(latency.PROFILES)
     parser.add_argument("--repeats", type=cli.count)
     parser.add_argument("--study", nargs="+", choices=latency.STUDIES, help="only these (default: all)")
-    parser.add_argument("--all-rungs", action="store_true", help="the compiled, native and lossy rungs, as outside quick")
+    parser.add_argument(
+        "--all-rungs", action="store_true", help="the compiled, native and lossy rungs, as outside quick"
+    )
     args = parser.parse_args(argv)
     models, device = specs.parse_all(args.models), devices.pick(args.device)
     sweep = latency.PROFILES[args.profile]
@@ -28,7 +30,19 @@ def main(argv: cli.Arguments = None) -> None:
     )
     dtype, out = devices.pick_dtype(args.dtype, device), cli.output_folder(args.out, device)
     result = latency.measure(models, sweep, dtype, device, args.seed, out, minutes=args.minutes)
-    columns = ["study", "model", "variant", "kv_heads", "context", "batch", "status", "ms", "low_ms", "high_ms", "bound"]
+    columns = [
+        "study",
+        "model",
+        "variant",
+        "kv_heads",
+        "context",
+        "batch",
+        "status",
+        "ms",
+        "low_ms",
+        "high_ms",
+        "bound",
+    ]
     title = f"Latency on {devices.name(device)}, {devices.dtype_name(dtype)}: medians and their intervals"
     show_table(summaries.latency(result)[columns], title)
     gallery.write_figures(result, out)

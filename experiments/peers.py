@@ -10,7 +10,9 @@ def main(argv: cli.Arguments = None) -> None:
     parser = cli.Parser("peers", __doc__, ["qwen3-0.6b"], sweeps_dtype=True)
     parser.add_argument("--context", nargs="+", type=cli.count, help="default: 128 2048; with --train, 256")
     parser.add_argument("--repeats", type=cli.count, default=9)
-    parser.add_argument("--no-compile", action="store_true", help="leave out compiled transformers, which takes minutes")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out compiled transformers, which takes minutes"
+    )
     parser.add_argument("--train", action="store_true", help="time a training step instead, against transformers alone")
     parser.add_argument("--minutes", type=cli.positive, help="start no cell after this long; the same command goes on")
     args = parser.parse_args(argv)

@@ -50,7 +50,9 @@ def measure_lacking(args: cli.Namespace, device: torch.device, out: Path) -> Non
 
 def main(argv: cli.Arguments = None) -> None:
     parser = cli.Parser("report", __doc__, None)
-    parser.add_argument("--profile", choices=latency.PROFILES, help="quick (the default, minutes), laptop, or full (a GPU)")
+    parser.add_argument(
+        "--profile", choices=latency.PROFILES, help="quick (the default, minutes), laptop, or full (a GPU)"
+    )
     parser.add_argument("--minutes", type=cli.positive, help="start no cell after this long; the same command goes on")
     parser.add_argument("--redraw", action="store_true", help="measure nothing: draw what --out holds")
     parser.add_argument("--compare", nargs="+", type=Path, default=[], metavar="FOLDER", help="other devices' results")
@@ -70,7 +72,9 @@ def main(argv: cli.Arguments = None) -> None:
     shelf = report.write(out, args.compare, {name: specs.parse(name).facts() for name in specs.PRESETS})
     with shelf.reading("latency"):
         if "latency" in shelf.results and len(decode := summaries.study(shelf.results["latency"], "decode")):
-            show_table(decode[["model", "variant", "context", "batch", "status", "ms", "low_ms", "high_ms", "bound"]], "Decode")
+            show_table(
+                decode[["model", "variant", "context", "batch", "status", "ms", "low_ms", "high_ms", "bound"]], "Decode"
+            )
     notice(f"Done in {duration(time.monotonic() - start)}. Open {out / 'index.html'} or {out / 'index.zh.html'}.")
 
 

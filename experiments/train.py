@@ -20,7 +20,9 @@ def main(argv: cli.Arguments = None) -> None:
     parser.add_argument("--size", choices=SIZES, default="tiny", help="the spec's parts at this size (default: tiny)")
     parser.add_argument("--data", nargs="+", type=Path, help="UTF-8 files or folders (default: Python's own library)")
     parser.add_argument("--vocab", type=cli.count, default=512, help="tokens in the BPE that is trained on the text")
-    parser.add_argument("--steps", type=cli.count, help=f"default: {TOKENS_PER_PARAMETER} tokens a non-embedding parameter")
+    parser.add_argument(
+        "--steps", type=cli.count, help=f"default: {TOKENS_PER_PARAMETER} tokens a non-embedding parameter"
+    )
     parser.add_argument("--batch", type=cli.count, default=8, help="sequences a step, over all ranks and passes")
     parser.add_argument("--context", type=cli.count, default=128)
     parser.add_argument("--lr", type=cli.positive, default=3e-3)

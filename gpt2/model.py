@@ -1,13 +1,13 @@
 """GPT-2 (2019). Read it beside qwen3/model.py, which has the same parts in the same order.
 
-    ids -> token embedding + LearnedPositions
-            |
-            |--> LayerNorm -> MultiHeadAttention --.
-            +<-------------------------------------'      x n_layers
-            |--> LayerNorm -> GELUFeedForward -----.      (Block, in common/decoder.py)
-            +<-------------------------------------'
-            |
-           LayerNorm -> output head -> logits
+ids -> token embedding + LearnedPositions
+        |
+        |--> LayerNorm -> MultiHeadAttention --.
+        +<-------------------------------------'      x n_layers
+        |--> LayerNorm -> GELUFeedForward -----.      (Block, in common/decoder.py)
+        +<-------------------------------------'
+        |
+       LayerNorm -> output head -> logits
 """
 
 from collections.abc import Mapping

@@ -1,13 +1,13 @@
 """Qwen3 (2025). Read it beside gpt2/model.py, which has the same parts in the same order.
 
-    ids -> token embedding
-            |
-            |--> RMSNorm -> GroupedQueryAttention --.     (QKNorm and RoPE act on q and k in there)
-            +<--------------------------------------'     x n_layers
-            |--> RMSNorm -> SwiGLU -----------------.     (Block, in common/decoder.py)
-            +<--------------------------------------'
-            |
-           RMSNorm -> output head -> logits
+ids -> token embedding
+        |
+        |--> RMSNorm -> GroupedQueryAttention --.     (QKNorm and RoPE act on q and k in there)
+        +<--------------------------------------'     x n_layers
+        |--> RMSNorm -> SwiGLU -----------------.     (Block, in common/decoder.py)
+        +<--------------------------------------'
+        |
+       RMSNorm -> output head -> logits
 """
 
 from collections.abc import Mapping

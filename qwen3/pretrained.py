@@ -157,7 +157,15 @@ def load(
 
 def hub_config(cfg: Config) -> dict[str, object]:
     is_moe, is_llama = cfg.ffn is MixtureOfExperts, cfg.qk_norm is nn.Identity and cfg.ffn is SwiGLU
-    fixed = ["norm", "position", "attention", "qkv_bias", "bias", *["ffn"] * (not is_moe), *["qk_norm"] * (not is_llama)]
+    fixed = [
+        "norm",
+        "position",
+        "attention",
+        "qkv_bias",
+        "bias",
+        *["ffn"] * (not is_moe),
+        *["qk_norm"] * (not is_llama),
+    ]
     if foreign := [name for name in fixed if cfg[name] != QWEN3_06B[name]]:
         raise LabError(f"transformers' Qwen3 can't hold this model's {', '.join(foreign)}. Use common.save for a mix.")
     model_type, family = ("qwen3_moe", "Qwen3Moe") if is_moe else ("llama", "Llama") if is_llama else ("qwen3", "Qwen3")

@@ -75,7 +75,12 @@ def _can_fuse(part: nn.Module, names: tuple[str, ...]) -> bool:
 
 
 def fuse_projections(model: FastDecoder) -> None:
-    found = [(b, key) for b in model.trf_blocks for key, names in _SHARE_AN_INPUT.items() if _can_fuse(getattr(b, key), names)]
+    found = [
+        (b, key)
+        for b in model.trf_blocks
+        for key, names in _SHARE_AN_INPUT.items()
+        if _can_fuse(getattr(b, key), names)
+    ]
     if not found:
         raise RungUnavailable("no part has W_query, W_key and W_value, or fc1, fc2 and fc3")
     for block, key in found:

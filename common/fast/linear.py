@@ -33,7 +33,9 @@ class NarrowLinear(nn.Module):
     def bind(self) -> None:
         """From now on, products with few rows run in the native loop."""
         self.bound = [self.weight, *(None if t is None else t.float().contiguous() for t in (self.scale, self.bias))]
-        self.matrix = native.Matrix(*map(native.address, self.bound), *self.weight.shape, native.TYPES[self.weight.dtype])
+        self.matrix = native.Matrix(
+            *map(native.address, self.bound), *self.weight.shape, native.TYPES[self.weight.dtype]
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.numel() // self.in_features

@@ -102,7 +102,9 @@ class NativeStep:
         pad = None if pad is None else pad.long().expand(batch).contiguous()
         pos = positions(slots, pad, batch)
         x = self.position.embed(self.tok_emb(ids).float(), pos).contiguous()
-        angles = [t.contiguous() for t in self.position.cos_sin(pos)] if hasattr(self.position, "cos_sin") else [None] * 2  # type: ignore[operator, list-item]
+        angles = (
+            [t.contiguous() for t in self.position.cos_sin(pos)] if hasattr(self.position, "cos_sin") else [None] * 2
+        )  # type: ignore[operator, list-item]
         logits = torch.empty(batch, 1, self.cfg.vocab_size, dtype=torch.float32)
         step = native.Step(
             *map(native.address, (x, logits, *angles, pad)),

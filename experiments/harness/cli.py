@@ -41,7 +41,9 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(f"--{option}", **settings)
 
     def add_sweep(self, profiles: Collection[str]) -> None:
-        self.add_argument("--profile", choices=list(profiles), default="quick", help="full is for a GPU (default: quick)")
+        self.add_argument(
+            "--profile", choices=list(profiles), default="quick", help="full is for a GPU (default: quick)"
+        )
         self.add_argument("--context", nargs="+", type=count, help="tokens, instead of the profile's")
         self.add_argument("--batch", nargs="+", type=count, help="rows, instead of the profile's")
         self.add_argument("--minutes", type=positive, help="start no cell after this long; the same command goes on")
@@ -73,7 +75,9 @@ def size_in_bytes(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b", text.strip().lower())
     size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
     if not size or not 1 <= size <= 2**50:
-        raise argparse.ArgumentTypeError(f"needs a size with its unit, such as 16GiB or 500MB, up to 1024TiB, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"needs a size with its unit, such as 16GiB or 500MB, up to 1024TiB, not {text!r}"
+        )
     return int(size)
 
 

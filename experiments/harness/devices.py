@@ -53,7 +53,9 @@ def check_against_cpu(device: torch.device) -> None:
     expected = model(ids)[:, -1]
     found = common.prefill(model.to(device), ids.to(device), model.new_cache(8), chunk=7)
     if not torch.allclose(found.cpu(), expected, atol=1e-2 * expected.abs().max().item()):
-        raise LabError(f"A tiny model gives other logits on {device} than on the CPU. Update torch, or use --device cpu.")
+        raise LabError(
+            f"A tiny model gives other logits on {device} than on the CPU. Update torch, or use --device cpu."
+        )
 
 
 def synchronize(device: torch.device) -> None:

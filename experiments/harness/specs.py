@@ -195,7 +195,9 @@ def _part_from_file(slot: str, text: str) -> type[nn.Module]:
         own = [key for key, cls in vars(module).items() if isinstance(cls, type) and cls.__module__ == module.__name__]
         raise LabError(f"{file} has no class {name}. It defines: {', '.join(own) or 'no class'}.")
     if not (isinstance(part, type) and issubclass(part, parent)):
-        raise LabError(f"To be a {slot}, {name} must subclass {'common.Position' if slot == 'position' else 'nn.Module'}.")
+        raise LabError(
+            f"To be a {slot}, {name} must subclass {'common.Position' if slot == 'position' else 'nn.Module'}."
+        )
     return part
 
 

@@ -47,7 +47,9 @@ class Transformers:
         import transformers
 
         config = self.model.config
-        self.cache = transformers.StaticCache(config, capacity) if self.compiled else transformers.DynamicCache(config=config)
+        self.cache = (
+            transformers.StaticCache(config, capacity) if self.compiled else transformers.DynamicCache(config=config)
+        )
         ids = torch.tensor([prompt], device=self.model.device)
         logits = self.model(ids, past_key_values=self.cache, logits_to_keep=1).logits[0, -1]
         self.token, self.length = int(logits.argmax()), len(prompt)
@@ -112,7 +114,10 @@ def write_gguf(folder: Path, cfg: common.Config, kind: str) -> Path:
     }  # fmt: skip
     for key, value in sizes.items():
         getattr(writer, f"add_{key}")(value)
-    names, narrow = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], cfg.n_layers), gguf.GGMLQuantizationType[kind]
+    names, narrow = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], cfg.n_layers),
+        gguf.GGMLQuantizationType[kind],
+    )
     for key, stored in weights.open_safetensors(folder).items():
         tensor = stored.read().float()
         if name == "gpt2" and ".h." in key and tensor.dim() == 2:

@@ -35,7 +35,11 @@ class Predictor:
         with self.fake:
             for module in self.model.modules():
                 for held in (module._parameters, module._buffers):
-                    held |= {name: torch.empty(t.shape, dtype=t.dtype, device=device) for name, t in held.items() if t is not None}
+                    held |= {
+                        name: torch.empty(t.shape, dtype=t.dtype, device=device)
+                        for name, t in held.items()
+                        if t is not None
+                    }
         self.predict = cache(self._predict)
 
     @torch.no_grad()
@@ -55,7 +59,9 @@ class Predictor:
                     self.model(ids[:, -1:], kv)
             except RuntimeError as error:
                 cause = str(error).partition("\n")[0]
-                raise LabError(f"A part can't be traced without values ({cause}). Use kv_memory to measure it.") from None
+                raise LabError(
+                    f"A part can't be traced without values ({cause}). Use kv_memory to measure it."
+                ) from None
         kv_bytes = kv.allocated_nbytes // layers * self.cfg.n_layers
         parts = {"weight_bytes": self.weight_bytes, "kv_bytes": kv_bytes, "other_bytes": usage.peak}
         return {**parts, "peak_bytes": sum(parts.values())}
@@ -95,7 +101,10 @@ def measure(
         predictor, rows = Predictor(spec.cfg, dtype, device), []
         for context, batch in product(contexts or [spec.cfg.context_length], batches):
             row: Row = {"model": spec.name, "context": context, "batch": batch, "dtype": dtype_name(dtype)}
-            row |= {"status": "past_context", **dict.fromkeys(("weight_bytes", "kv_bytes", "other_bytes", "peak_bytes"))}
+            row |= {
+                "status": "past_context",
+                **dict.fromkeys(("weight_bytes", "kv_bytes", "other_bytes", "peak_bytes")),
+            }
             row |= {"longest_context": predictor.longest_context(memory, batch), "largest_batch": None}
             if context <= spec.cfg.context_length:
                 row |= {**predictor.predict(context, batch), "largest_batch": predictor.largest_batch(memory, context)}

@@ -77,7 +77,11 @@ def measure(
         "controlled": base.name,
     }
     basis = dict.fromkeys(MEASURED_COLUMNS, memory.METERS[device.type])
-    basis |= {"kv_bytes_measured": "measured: the cache's tensors", "kv_bytes_formula": "formula", "weight_bytes": "formula"}
+    basis |= {
+        "kv_bytes_measured": "measured: the cache's tensors",
+        "kv_bytes_formula": "formula",
+        "weight_bytes": "formula",
+    }
     recorder = Recorder("kv_memory", out, device, settings, basis, reuse=reuse, minutes=minutes)
     cells = [Cell(*values) for values in product(models, dtypes, contexts, batches)]
     short = min(contexts[0], base.cfg.context_length, 128)  # the cache is linear in its length: one point tests that

@@ -91,7 +91,12 @@ def measure(
     recorder = Recorder("latency", out, device, settings, basis, reuse=reuse, minutes=minutes)
     bench = Bench(sweep, dtype, device, seed)
     for cell in recorder.pending(_cells(models, sweep)):
-        known = {"study": cell.study, "model": cell.spec and cell.spec.name, "context": cell.context, "batch": cell.batch}
+        known = {
+            "study": cell.study,
+            "model": cell.spec and cell.spec.name,
+            "context": cell.context,
+            "batch": cell.batch,
+        }
         try:
             rows = bench.run(cell)
         except torch.OutOfMemoryError:
@@ -116,7 +121,9 @@ def _cells(models: Sequence[Spec], sweep: Sweep) -> list[Cell]:
         cells += [Cell("ladder", spec, shared), Cell("parts", spec, shared)]
         if spec is sharing_base(models):
             cells.append(Cell("kv_heads", spec, reach(spec, 8192), sweep.heads_batch))
-    if base := next((spec for spec in models if all(spec.cfg[s] is gpt2.GPT2_124M[s] for s in common.config.SLOTS)), None):
+    if base := next(
+        (spec for spec in models if all(spec.cfg[s] is gpt2.GPT2_124M[s] for s in common.config.SLOTS)), None
+    ):
         cells.append(Cell("swaps", base, reach(base, 1024)))
     cells += [Cell("kernels"), Cell("sharing", None, min(max(sweep.contexts), 32_768))]
     return [cell for cell in cells if cell.study in sweep.studies]
@@ -189,7 +196,10 @@ class Bench:
         for use_cache in ways.values():  # on a CPU, a short pass warms up all that there is to warm
             timing.first_token_trial(model, 4 if self.device.type == "cpu" else context, batch, use_cache)()
         trials = {name: timing.first_token_trial(model, context, batch, use_cache) for name, use_cache in ways.items()}
-        cost = {"bytes": step_bytes(model, context, batch), "flops": batch * costs.forward_flops(model.cfg, context - 1)}
+        cost = {
+            "bytes": step_bytes(model, context, batch),
+            "flops": batch * costs.forward_flops(model.cfg, context - 1),
+        }
         times = timing.interleave(trials, self.sweep.prefill_repeats, warm_up=False)
         return [row for name in ways for row in micro.repeats_of(times[name], variant=name, **cost)]
 

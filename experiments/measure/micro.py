@@ -40,9 +40,15 @@ def ceilings(device: torch.device, dtype: torch.dtype, repeats: int, native: boo
         except RungUnavailable:
             pass  # the ladder reports why
     work["matmul"] = lambda: F.linear(square, square)
-    trials = {name: partial(timing.timed, call, device, 1 if device.type == "cpu" else 5) for name, call in work.items()}
+    trials = {
+        name: partial(timing.timed, call, device, 1 if device.type == "cpu" else 5) for name, call in work.items()
+    }
     cost = {name: {"flops": 2 * size**3} if name == "matmul" else {"bytes": matrix.nbytes} for name in work}
-    return [row for name, times in timing.interleave(trials, repeats).items() for row in repeats_of(times, variant=name, **cost[name])]
+    return [
+        row
+        for name, times in timing.interleave(trials, repeats).items()
+        for row in repeats_of(times, variant=name, **cost[name])
+    ]
 
 
 def repeats_of(times: list[float], **columns: Any) -> list[Row]:
@@ -65,7 +71,9 @@ def like_for_like(device: torch.device, dtype: torch.dtype, repeats: int, compil
         for module in pair.values():
             module.to(device, dtype)
     if compiled:
-        pairs["compiled norm"] = {name: torch.compile(norm, fullgraph=True, dynamic=False) for name, norm in norms.items()}
+        pairs["compiled norm"] = {
+            name: torch.compile(norm, fullgraph=True, dynamic=False) for name, norm in norms.items()
+        }
     rows = []
     for tokens in (1, 256):
         x = torch.randn(1, tokens, WIDTH, device=device, dtype=dtype)
@@ -139,5 +147,7 @@ def step_shares(model: common.Decoder, context: int, repeats: int) -> list[Row]:
     for repeat in range(-1, repeats):
         spent.clear()
         clocked("other", trial)
-        rows += [{"variant": p, "context": context, "repeat": repeat, "seconds": spent[p]} for p in PARTS if repeat >= 0]
+        rows += [
+            {"variant": p, "context": context, "repeat": repeat, "seconds": spent[p]} for p in PARTS if repeat >= 0
+        ]
     return rows

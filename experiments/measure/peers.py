@@ -38,7 +38,9 @@ def _transformers() -> Any:
 
 def _versions() -> dict[str, str]:
     names = {"transformers": "transformers", "llama_cpp": "llama-cpp-python"}
-    return {name: importlib.metadata.version(name) for module, name in names.items() if importlib.util.find_spec(module)}
+    return {
+        name: importlib.metadata.version(name) for module, name in names.items() if importlib.util.find_spec(module)
+    }
 
 
 def measure(
@@ -59,7 +61,9 @@ def measure(
     for spec in models:
         engines.family_of(spec.cfg)
         if not memory.has_room(costs.n_parameters(spec.cfg) * (4 + 2 * sum(d.itemsize for d in dtypes)), device):
-            raise LabError(f"All the engines hold {spec} at once, and it doesn't fit. Give one --dtype, or a smaller model.")
+            raise LabError(
+                f"All the engines hold {spec} at once, and it doesn't fit. Give one --dtype, or a smaller model."
+            )
     settings = {
         "models": {spec.name: spec.facts() for spec in models},
         "contexts": list(contexts),
@@ -69,7 +73,9 @@ def measure(
         "seed": seed,
         "versions": _versions(),
     }
-    recorder = Recorder("peers", out, device, settings, {"seconds": "measured", "logit_error": "measured"}, minutes=minutes)
+    recorder = Recorder(
+        "peers", out, device, settings, {"seconds": "measured", "logit_error": "measured"}, minutes=minutes
+    )
     for spec in models:
         jobs = {f"{spec}, decode at {context}": ("decode", context) for context in contexts}
         jobs[f"{spec}, prefill"] = "prefill", min(PREFILL_TOKENS, spec.cfg.context_length, max(contexts) * 4)
@@ -79,9 +85,17 @@ def measure(
                 phase, context = jobs[cell]
                 rows: list[Row] = [{"status": "past_context"}]
                 if context <= spec.cfg.context_length:
-                    field = field or Field(spec, dtypes, device, Path(folder), max(*contexts, PREFILL_TOKENS), compile_peer, seed)
+                    field = field or Field(
+                        spec, dtypes, device, Path(folder), max(*contexts, PREFILL_TOKENS), compile_peer, seed
+                    )
                     rows = field.decode(context, repeats) if phase == "decode" else field.prefill(context, repeats)
-                known = {"model": spec.name, "phase": phase, "context": context, **dict.fromkeys(_NAMES), "status": "ok"}
+                known = {
+                    "model": spec.name,
+                    "phase": phase,
+                    "context": context,
+                    **dict.fromkeys(_NAMES),
+                    "status": "ok",
+                }
                 recorder.add(cell, [{**known, "seconds": None, "note": None, **row} for row in rows])
             del field
         memory.release(device)
@@ -96,7 +110,9 @@ class Field:
         compile_peer: bool, seed: int,
     ) -> None:  # fmt: skip
         self.device, self.family = device, engines.family_of(spec.cfg)
-        self.prompt = torch.randint(spec.cfg.vocab_size, (capacity,), generator=torch.Generator().manual_seed(seed)).tolist()
+        self.prompt = torch.randint(
+            spec.cfg.vocab_size, (capacity,), generator=torch.Generator().manual_seed(seed)
+        ).tolist()
         self.family.export(spec.build(torch.device("cpu"), torch.float32, seed), folder)
         self.engines: dict[Key, engines.Engine] = {}
         self.details: dict[Key, Row] = {}
@@ -151,7 +167,12 @@ class Field:
 
 
 def measure_training(
-    models: Sequence[Spec], context: int, dtype: torch.dtype, device: torch.device, repeats: int, out: Path | None = None
+    models: Sequence[Spec],
+    context: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    repeats: int,
+    out: Path | None = None,
 ) -> Result:
     """A step of our Trainer, on our model and on transformers' same model: the same batch, optimiser and clipping."""
     transformers = _transformers()
@@ -164,11 +185,24 @@ def measure_training(
     recorder = Recorder("train_speed", out, device, settings, {"seconds": "measured"})
     for spec in recorder.pending(models):
         peer = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**hub_configs[spec]))
-        trainers = {"ours": Trainer(spec.cfg, recipe, device), "transformers": Trainer(spec.cfg, recipe, device, model=_Logits(peer))}
+        trainers = {
+            "ours": Trainer(spec.cfg, recipe, device),
+            "transformers": Trainer(spec.cfg, recipe, device, model=_Logits(peer)),
+        }
         batch = torch.randint(spec.cfg.vocab_size, (recipe.batch, context + 1))
-        trials = {name: partial(timing.timed, torch.enable_grad()(lambda t=t, b=batch: t.train_step(b)), device) for name, t in trainers.items()}
+        trials = {
+            name: partial(timing.timed, torch.enable_grad()(lambda t=t, b=batch: t.train_step(b)), device)
+            for name, t in trainers.items()
+        }
         found = timing.interleave(trials, repeats)
-        known = {"model": spec.name, "phase": "train", "context": context, "weights": "float32", "mode": "eager", "status": "ok"}
+        known = {
+            "model": spec.name,
+            "phase": "train",
+            "context": context,
+            "weights": "float32",
+            "mode": "eager",
+            "status": "ok",
+        }
         recorder.add(spec, [row for name in found for row in repeats_of(found[name], **known, engine=name)])
     return recorder.finish()
 

@@ -98,7 +98,9 @@ def measure(
     window = window or min(1024, shortest.cfg.context_length)
     stride = stride or window
     if not 2 <= window <= shortest.cfg.context_length:
-        raise LabError(f"--window must be from 2 to {shortest}'s context of {shortest.cfg.context_length:,}, not {window:,}.")
+        raise LabError(
+            f"--window must be from 2 to {shortest}'s context of {shortest.cfg.context_length:,}, not {window:,}."
+        )
     if stride > window:
         raise LabError(f"A stride of {stride:,} would skip text between windows of {window:,}. Lower --stride.")
     names = {path: path.name if [p.name for p in paths].count(path.name) == 1 else str(path) for path in paths}

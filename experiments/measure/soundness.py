@@ -30,7 +30,9 @@ def check(cfg: Config, device: torch.device, seed: int = 0, compiles: bool = Tru
             continue
         torch.manual_seed(seed)
         try:
-            fault = work(_lively(resize(cfg, SHAPE)).to(device), torch.randint(SHAPE.vocab_size, (2, TOKENS)).to(device))
+            fault = work(
+                _lively(resize(cfg, SHAPE)).to(device), torch.randint(SHAPE.vocab_size, (2, TOKENS)).to(device)
+            )
         except Exception as error:  # a student's part can raise anything
             fault = f"{_describe(error)} {_HINTS.get(name, '')}".strip()
         status = "ok" if fault is None else "eager only" if name == "compiles" else "failed"
@@ -49,7 +51,9 @@ def _lively(cfg: Config) -> Decoder:
 
 def _describe(error: Exception) -> str:
     libraries = Path(torch.__file__).parents[1]
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if libraries not in Path(frame.filename).parents]
+    own = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if libraries not in Path(frame.filename).parents
+    ]
     first_line = str(error).strip().partition("\n")[0][:200]
     return f"{type(error).__name__} at {Path(own[-1].filename).name}, line {own[-1].lineno}: {first_line.rstrip('.')}."
 

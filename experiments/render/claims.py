@@ -41,7 +41,10 @@ def _effect(results: Results, variant: str) -> Any:
 
 
 def _negligible(effect: Any, result: Result) -> bool:
-    return effect.verdict not in ("too small", "diverged") and effect.high < NEGLIGIBLE_LOSS * result.rows["val_loss"].mean()
+    return (
+        effect.verdict not in ("too small", "diverged")
+        and effect.high < NEGLIGIBLE_LOSS * result.rows["val_loss"].mean()
+    )
 
 
 def gqa_halves(results: Results, say: Words) -> Ruling:
@@ -61,7 +64,9 @@ def gqa_quality(results: Results, say: Words) -> Ruling:
     result = _need(results, "study_kv_heads")
     effect = next(summaries.effects(result).itertuples())  # the mildest sharing, like Qwen3-0.6B's
     margin = NEGLIGIBLE_LOSS * result.rows["val_loss"].mean()
-    evidence = say("claim.gqa_quality_evidence", variant=effect.variant, effect=training.effect_text(effect, say), margin=margin)
+    evidence = say(
+        "claim.gqa_quality_evidence", variant=effect.variant, effect=training.effect_text(effect, say), margin=margin
+    )
     return CONDITION if _negligible(effect, result) else OPEN, say.sentences(evidence, training.scale_of(result, say))
 
 
@@ -89,7 +94,9 @@ def expand_avoids_copy(results: Results, say: Words) -> Ruling:
         raise NotRun("latency")
     extra = table.set_index("variant")["extra_bytes"]
     copies = extra["expand + reshape"] > 0.5 * extra["repeat_interleave"]
-    return WRONG if copies else HOLDS, say.sentences(parts.sharing_finding(table, say), say("claim.expand_copies") * bool(copies))
+    return WRONG if copies else HOLDS, say.sentences(
+        parts.sharing_finding(table, say), say("claim.expand_copies") * bool(copies)
+    )
 
 
 def rmsnorm_is_faster(results: Results, say: Words) -> Ruling:
@@ -99,7 +106,9 @@ def rmsnorm_is_faster(results: Results, say: Words) -> Ruling:
     try:
         effect = _effect(results, "RMSNorm")
         key = "claim.as_good" if _negligible(effect, results["ablation"]) else "claim.as_good_open"
-        quality = say.sentences(say(key, effect=training.effect_text(effect, say)), training.scale_of(results["ablation"], say))
+        quality = say.sentences(
+            say(key, effect=training.effect_text(effect, say)), training.scale_of(results["ablation"], say)
+        )
     except NotRun:
         quality = say("claim.as_good_not_run")
     verdict = WRONG if (table["low"] > 1).all() else CONDITION if (table["high"] < 1).any() else OPEN
@@ -115,7 +124,9 @@ def rmsnorm_needs_float32(results: Results, say: Words) -> Ruling:
 def triple_width_offsets(results: Results, say: Words) -> Ruling:
     counts = summaries.values(_need(results, "numerics"), "counts")
     ratio = counts["SwiGLU 3x"] / counts["GELU 4x"]
-    return HOLDS if _near(ratio, 1) else WRONG, say("claim.triple_width_offsets_evidence", more=ratio - 1, parity=3 / ratio)
+    return HOLDS if _near(ratio, 1) else WRONG, say(
+        "claim.triple_width_offsets_evidence", more=ratio - 1, parity=3 / ratio
+    )
 
 
 def swiglu_wins(results: Results, say: Words) -> Ruling:
@@ -123,14 +134,24 @@ def swiglu_wins(results: Results, say: Words) -> Ruling:
     sizes = summaries.variants(result).set_index("variant")["non_embedding"]
     more = sizes["SwiGLU"] / sizes[effect.reference] - 1
     evidence = say("claim.swiglu_wins_evidence", more=more, effect=training.effect_text(effect, say))
-    return CONDITION if effect.verdict == "better" and more < 0.03 else OPEN, say.sentences(evidence, training.scale_of(result, say))
+    return CONDITION if effect.verdict == "better" and more < 0.03 else OPEN, say.sentences(
+        evidence, training.scale_of(result, say)
+    )
 
 
 def qknorm_prevents_overflow(results: Results, say: Words) -> Ruling:
-    result, limit = _need(results, "study_qknorm"), summaries.values(_need(results, "numerics"), "counts")["largest bfloat16"]
+    result, limit = (
+        _need(results, "study_qknorm"),
+        summaries.values(_need(results, "numerics"), "counts")["largest bfloat16"],
+    )
     largest = result.rows.astype({"max_logit": float}).groupby("variant")["max_logit"].max()
     prevented = largest["no QKNorm"] > limit > largest["QKNorm"] and result.meta["settings"]["profile"] != "quick"
-    evidence = say("claim.qknorm_prevents_overflow_evidence", limit=limit, plain=number(largest["no QKNorm"]), normed=number(largest["QKNorm"]))
+    evidence = say(
+        "claim.qknorm_prevents_overflow_evidence",
+        limit=limit,
+        plain=number(largest["no QKNorm"]),
+        normed=number(largest["QKNorm"]),
+    )
     growth = say("claim.qknorm_growth") * bool(limit > largest["no QKNorm"] > 2 * largest["QKNorm"])
     return CONDITION if prevented else OPEN, say.sentences(evidence, growth, training.scale_of(result, say))
 
@@ -148,7 +169,9 @@ def large_base_helps(results: Results, say: Words) -> Ruling:
     effect = next(summaries.effects_past_training_length(result).query("variant == 'RoPE 1e6'").itertuples())
     evidence = say("claim.large_base_helps_evidence", effect=training.effect_text(effect, say))
     reach = parts.wavelength_finding(_need(results, "numerics"), say)
-    return CONDITION if effect.verdict == "better" else OPEN, say.sentences(reach, evidence, training.scale_of(result, say))
+    return CONDITION if effect.verdict == "better" else OPEN, say.sentences(
+        reach, evidence, training.scale_of(result, say)
+    )
 
 
 def config_is_06b(results: Results, say: Words) -> Ruling:

@@ -68,7 +68,9 @@ def model_names(results: Iterable[Result]) -> list[str]:
     return [name for result in results for name in result.meta["settings"].get("models", ())]
 
 
-def hang(exhibit: Exhibit, result: Result, models: Sequence[str], out: Path, phones: bool = False) -> dict[str, Picture]:
+def hang(
+    exhibit: Exhibit, result: Result, models: Sequence[str], out: Path, phones: bool = False
+) -> dict[str, Picture]:
     """Write one exhibit's files, and return it by language; nothing if the result has nothing to show."""
     pictures, folder, png = {}, out / FOLDER, b""
     for language in LANGUAGES if "rows" in result.tables else ():
@@ -78,7 +80,9 @@ def hang(exhibit: Exhibit, result: Result, models: Sequence[str], out: Path, pho
                 break
             folder.mkdir(exist_ok=True)
             narrow = exhibit.draw(result, Pen(language, models, narrow=True)) if phones else None
-            picture = Picture(_render(drawing.figure), _render(narrow.figure) if narrow else b"", drawing.finding, drawing.data)
+            picture = Picture(
+                _render(drawing.figure), _render(narrow.figure) if narrow else b"", drawing.finding, drawing.data
+            )
             if language == "en" or cjk_font():  # else the English slide stands in: never empty boxes
                 drawing.figure.suptitle(Words(language)(f"{exhibit.name}.title"), fontweight="bold")
                 png = _render(drawing.figure, "png")
@@ -99,7 +103,9 @@ def _render(figure: Figure, kind: str = "svg") -> bytes:
 
 def warn_of_fonts() -> None:
     if not cjk_font():
-        notice("No Chinese font was found, so the Chinese PNGs have English labels. The pages and the SVGs are in Chinese.")
+        notice(
+            "No Chinese font was found, so the Chinese PNGs have English labels. The pages and the SVGs are in Chinese."
+        )
 
 
 def write_figures(result: Result, out: Path) -> None:

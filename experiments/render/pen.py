@@ -18,7 +18,12 @@ from experiments.render.words import Words, number
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 INK, GREY, PALE = "#222222", "#777777", "#DDDDDD"
-LINES = ({"ls": "-", "marker": "o"}, {"ls": "--", "marker": "s"}, {"ls": ":", "marker": "^"}, {"ls": "-.", "marker": "D"})
+LINES = (
+    {"ls": "-", "marker": "o"},
+    {"ls": "--", "marker": "s"},
+    {"ls": ":", "marker": "^"},
+    {"ls": "-.", "marker": "D"},
+)
 SLIDE, PHONE_WIDTH = (9.6, 5.4), 5.0  # inches
 
 
@@ -91,7 +96,9 @@ class Pen:
         for index, model in enumerate(table):
             places = np.arange(len(table)) - 0.4 + height * (index + 0.5)
             texts = [text(value) for value in table[model]]
-            entries[self.name(model)] = self.bars(ax, places, table[model].to_frame("mid"), texts, self.colour(model), height)
+            entries[self.name(model)] = self.bars(
+                ax, places, table[model].to_frame("mid"), texts, self.colour(model), height
+            )
         self.rows(ax, [self.say.term(str(name)) for name in table.index])
         return entries
 

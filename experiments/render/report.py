@@ -65,7 +65,12 @@ class Page:
     """One language's content, as plain text and tables, for both templates."""
 
     def __init__(self, shelf: Shelf, language: str) -> None:
-        self.shelf, self.results, self.say, self.pen = shelf, shelf.results, Words(language), Pen(language, shelf.models)
+        self.shelf, self.results, self.say, self.pen = (
+            shelf,
+            shelf.results,
+            Words(language),
+            Pen(language, shelf.models),
+        )
 
     def content(self, pictures: dict[Exhibit, dict[str, gallery.Picture]], presets: dict[str, Any]) -> dict[str, Any]:
         sections = []
@@ -74,8 +79,12 @@ class Page:
             for exhibit in filter(pictures.get, exhibits):
                 with self.shelf.reading(exhibit.result):
                     figures.append(self.figure(exhibit, pictures[exhibit][self.say.language]))
-            lacking = {e.result: e.name for e in reversed(exhibits) if e.result in COMMANDS and e.result not in self.results}
-            missing = [{"title": self.say(f"result.{result}"), "command": self.command(result)} for result in reversed(lacking)]
+            lacking = {
+                e.result: e.name for e in reversed(exhibits) if e.result in COMMANDS and e.result not in self.results
+            }
+            missing = [
+                {"title": self.say(f"result.{result}"), "command": self.command(result)} for result in reversed(lacking)
+            ]
             if figures or missing:
                 sections.append({"name": name, "figures": figures, "missing": missing})
         return {
@@ -124,7 +133,10 @@ class Page:
         with self.shelf.reading("numerics"):
             if "numerics" in self.results:
                 shares = summaries.values(self.results["numerics"], "swap_costs")
-                costs = {c: say("changes.cost", parameters=shares[f"{c} parameters"], kv=shares[f"{c} kv_bytes"]) for c in CHANGES}
+                costs = {
+                    c: say("changes.cost", parameters=shares[f"{c} parameters"], kv=shares[f"{c} kv_bytes"])
+                    for c in CHANGES
+                }
         with self.shelf.reading("latency"):
             for t in summaries.swap_ratios(self.results["latency"]).itertuples() if "latency" in self.results else ():
                 verdict = "faster" if t.high < 1 else "slower" if t.low > 1 else "not resolved"
@@ -134,7 +146,9 @@ class Page:
             for t in summaries.effects(self.results["ablation"]).itertuples() if "ablation" in self.results else ():
                 effects[t.variant] = training.effect_text(t, say)
         found = {"size": costs, "time": times, "loss": effects}
-        return [{"name": c, **{key: texts.get(c, say.term("not run")) for key, texts in found.items()}} for c in CHANGES]
+        return [
+            {"name": c, **{key: texts.get(c, say.term("not run")) for key, texts in found.items()}} for c in CHANGES
+        ]
 
     def differences(self) -> dict[str, Any] | None:
         with self.shelf.reading("kv_memory"):

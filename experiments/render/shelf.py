@@ -44,7 +44,9 @@ class Shelf:
                     tables.append(speeds(label, found))
                     self.models += model_names([found])
         if tables:
-            self.results["devices"] = Result("devices", {"settings": {}, "complete": True}, {"rows": pd.concat(tables, ignore_index=True)})
+            self.results["devices"] = Result(
+                "devices", {"settings": {}, "complete": True}, {"rows": pd.concat(tables, ignore_index=True)}
+            )
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
@@ -52,4 +54,6 @@ class Shelf:
         try:
             yield
         except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, StopIteration) as error:
-            self.problems.setdefault(f"{name}.json", f"Its values can't be used ({error!r}). Delete it and measure again.")
+            self.problems.setdefault(
+                f"{name}.json", f"Its values can't be used ({error!r}). Delete it and measure again."
+            )

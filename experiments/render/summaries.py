@@ -36,7 +36,9 @@ def ratio(top: pd.DataFrame, bottom: pd.DataFrame) -> dict[str, float]:
 def medians(rows: pd.DataFrame, keys: Sequence[str], kept: Sequence[str]) -> pd.DataFrame:
     rows, found = rows.reindex(columns=[*keys, *kept, "seconds"]), []
     for _, group in rows.groupby(list(keys), dropna=False, sort=False):
-        times = dict(zip(("ms", "low_ms", "high_ms"), median_interval(1e3 * group["seconds"].astype(float)), strict=True))
+        times = dict(
+            zip(("ms", "low_ms", "high_ms"), median_interval(1e3 * group["seconds"].astype(float)), strict=True)
+        )
         found.append({**group.iloc[0].drop("seconds"), **times})
     return pd.DataFrame(found)
 
@@ -92,7 +94,10 @@ def speed_ups(result: Result) -> pd.DataFrame:
     rows, found = result.rows[result.rows["status"] == "ok"], []
     for (model, phase, context), cell in rows.groupby(["model", "phase", "context"], sort=False):
         for weights, ours in cell[cell["engine"] == "ours"].groupby("weights", sort=False):
-            matches = {"float32": [("transformers", "float32")], "int8": [("transformers", None), ("llama.cpp", "Q8_0")]}
+            matches = {
+                "float32": [("transformers", "float32")],
+                "int8": [("transformers", None), ("llama.cpp", "Q8_0")],
+            }
             for engine, width in matches.get(str(weights), [("transformers", None), ("llama.cpp", "F16")]):
                 peer = cell[(cell["engine"] == engine) & ((cell["weights"] == width) | (width is None))]
                 if len(peer):

@@ -12,7 +12,9 @@ LANGUAGES = ("en", "zh")
 @cache
 def catalogue() -> dict[str, dict[str, str]]:
     """table.key -> its text by language."""
-    files = [tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(Path(__file__).parent.glob("text/*.toml"))]
+    files = [
+        tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(Path(__file__).parent.glob("text/*.toml"))
+    ]
     return {f"{table}.{key}": texts for file in files for table, keys in file.items() for key, texts in keys.items()}
 
 

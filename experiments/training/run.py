@@ -41,22 +41,33 @@ def train(
         start = f"resuming after step {trainer.step:,}" if state else "from the start"
         if state is not None:  # the kill may have come between the state and the model
             _save_model(out, cfg, corpus, state["trainer"]["model"])
-        notice(f"{name}: {costs.n_parameters(cfg):,} parameters, {recipe.steps:,} steps, {recipe.tokens:,} tokens, {start}.")
+        notice(
+            f"{name}: {costs.n_parameters(cfg):,} parameters, {recipe.steps:,} steps, {recipe.tokens:,} tokens, {start}."
+        )
     held_out, losses = corpus.held_out("val", recipe.context, EVAL_TOKENS), []
     while trainer.step < recipe.steps:
         losses.append(trainer.train_step(batch_at(corpus, recipe, trainer.step)))
         if not math.isfinite(losses[-1]):
-            raise LabError(f"The loss is {losses[-1]} at step {trainer.step}: the run diverged. Lower --lr, with --restart.")
+            raise LabError(
+                f"The loss is {losses[-1]} at step {trainer.step}: the run diverged. Lower --lr, with --restart."
+            )
         if trainer.step % save_every == 0 or trainer.step == recipe.steps:
             row = {"step": trainer.step, "tokens": trainer.step * recipe.batch * recipe.context}
-            row |= {"train_loss": sum(losses) / len(losses), "val_loss": trainer.loss_by_position(held_out).mean().item()}
+            row |= {
+                "train_loss": sum(losses) / len(losses),
+                "val_loss": trainer.loss_by_position(held_out).mean().item(),
+            }
             log, losses = [*log, row], []
             whole = trainer.state_dict()
             if ranks.rank() == 0:
                 with replacing(out / STATE_FILE) as partial:
-                    torch.save({"format_version": STATE_VERSION, "settings": settings, "trainer": whole, "log": log}, partial)
+                    torch.save(
+                        {"format_version": STATE_VERSION, "settings": settings, "trainer": whole, "log": log}, partial
+                    )
                 _save_model(out, cfg, corpus, whole["model"])
-                notice(f"step {trainer.step:,}/{recipe.steps:,}: train {row['train_loss']:.4f}, held out {row['val_loss']:.4f}")
+                notice(
+                    f"step {trainer.step:,}/{recipe.steps:,}: train {row['train_loss']:.4f}, held out {row['val_loss']:.4f}"
+                )
     return _record(log, settings, device, None if ranks.rank() else out)
 
 
@@ -64,13 +75,17 @@ def _earlier_state(out: Path, settings: dict[str, Any]) -> dict[str, Any] | None
     path = out / STATE_FILE
     if not path.exists():
         if (out / "model.safetensors").exists():
-            raise LabError(f"{out} holds a model but no {STATE_FILE} to resume. Choose another --out, or add --restart.")
+            raise LabError(
+                f"{out} holds a model but no {STATE_FILE} to resume. Choose another --out, or add --restart."
+            )
         return None
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         if state["format_version"] > STATE_VERSION:
             raise LabError(f"{path} has format {state['format_version']}, from a newer release. Update the lab.")
-        changed = [f"{key} was {state['settings'].get(key)}" for key in settings if state["settings"].get(key) != settings[key]]
+        changed = [
+            f"{key} was {state['settings'].get(key)}" for key in settings if state["settings"].get(key) != settings[key]
+        ]
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, TypeError):
         raise LabError(f"{path} is damaged. Choose another --out, or add --restart.") from None
     if changed:

@@ -84,7 +84,9 @@ class Study:
             return self.recorder.result
         self._estimate()
         try:
-            rates = {v.name: self.plan.fixed_rates for v in self.plan.variants} if self.plan.fixed_rates else self._search()
+            rates = (
+                {v.name: self.plan.fixed_rates for v in self.plan.variants} if self.plan.fixed_rates else self._search()
+            )
             self._train_all(self._final_runs(rates))
         except TimeoutError:
             self._say("Time is up. The same command goes on from here.")
@@ -158,7 +160,9 @@ class Study:
         held_out = self.corpus.held_out(split, length, self.profile.eval_tokens)
         marks = {round(recipe.steps * point / CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)}
         curve = []
-        while trainer.step < recipe.steps and math.isfinite(trainer.train_step(batch_at(self.corpus, recipe, trainer.step))):
+        while trainer.step < recipe.steps and math.isfinite(
+            trainer.train_step(batch_at(self.corpus, recipe, trainer.step))
+        ):
             if trainer.step in marks and not run.searching:
                 loss = trainer.loss_by_position(held_out[::8]).mean().item()
                 curve.append({**identity, "tokens": trainer.step * recipe.batch * length, "loss": round(loss, 5)})

@@ -15,7 +15,9 @@ def speeds(folder: str, result: Result) -> pd.DataFrame:
     """One folder's eager prefill and decode, in tokens a second: the path that every device has."""
     table = single_row(result).query("status == 'ok' and variant in ['prefill', 'eager']")
     table = per_second(table, table["batch"] * (table["context"] - 1).where(table["variant"] == "prefill", 1))
-    return table.assign(folder=folder, device=result.meta["machine"]["device"], dtype=result.meta["settings"]["dtype"])[COLUMNS]
+    return table.assign(folder=folder, device=result.meta["machine"]["device"], dtype=result.meta["settings"]["dtype"])[
+        COLUMNS
+    ]
 
 
 def devices(result: Result, pen: Pen) -> Drawing | None:
@@ -27,11 +29,17 @@ def devices(result: Result, pen: Pen) -> Drawing | None:
     counts = rows.groupby("context").size()
     rows = rows.assign(distance=np.abs(np.log(rows["context"] / counts[counts == counts.max()].index.max())))
     rows = rows[rows["distance"] == rows.groupby(["folder", "model", "variant"])["distance"].transform("min")]
-    rows = rows.assign(label=[f"{t.folder}: {t.device}, {t.dtype}, {t.context:,.0f} × {t.batch:.0f}" for t in rows.itertuples()])
+    rows = rows.assign(
+        label=[f"{t.folder}: {t.device}, {t.dtype}, {t.context:,.0f} × {t.batch:.0f}" for t in rows.itertuples()]
+    )
     figure, axes = pen.panels(2, height=1.4 + 0.9 * rows["label"].nunique(), share_y=True)
     legend = {}
     for ax, (variant, phase) in zip(axes, (("prefill", "prefill"), ("eager", "decode")), strict=True):
-        table = rows[rows["variant"] == variant].pivot_table("mid", "label", "model", sort=False).reindex(rows["label"].unique())
+        table = (
+            rows[rows["variant"] == variant]
+            .pivot_table("mid", "label", "model", sort=False)
+            .reindex(rows["label"].unique())
+        )
         if table.size:
             legend |= pen.bars_by_model(ax, table, lambda value: "" if pd.isna(value) else number(value))
         ax.set(title=say.term(phase), xlabel=say("axis.tokens_a_second"))

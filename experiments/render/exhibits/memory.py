@@ -21,18 +21,24 @@ def kv_context(result: Result, pen: Pen) -> Drawing:
     legend = {}
     for name, own in rows.groupby("model", sort=False):
         colour, possible = pen.colour(str(name)), own[own["status"] != "past_context"]
-        (legend[pen.name(str(name))],) = released.plot(possible["context"], possible["kv_bytes_formula"] / MIB, color=colour)
+        (legend[pen.name(str(name))],) = released.plot(
+            possible["context"], possible["kv_bytes_formula"] / MIB, color=colour
+        )
         released.plot(own["context"], own["kv_bytes_measured"].astype(float) / MIB, "o", color=colour)
         for status, marker in (("out_of_memory", "x"), ("past_context", "|")):
             if len(failed := own[own["status"] == status]):
-                released.plot(failed["context"], failed["kv_bytes_formula"] / MIB, marker, color=colour, markersize=10, mew=2)
+                released.plot(
+                    failed["context"], failed["kv_bytes_formula"] / MIB, marker, color=colour, markersize=10, mew=2
+                )
                 legend[say.term(status)] = Line2D([], [], color=GREY, marker=marker, ls="", markersize=10, mew=2)
     contexts = pd.Series(settings["contexts"])
     for twin, line in zip(twins.to_dict("records"), LINES, strict=False):
         mebibytes = twin["kv_bytes_formula"] / twin["context"] * batch * contexts / MIB
         label = say("kv_context.twin", name=twin["model"], heads=twin["kv_heads"])
         (drawn,) = controlled.plot(contexts, mebibytes, ls=line["ls"], color=pen.colour(base), label=label)
-        controlled.plot(twin["context"], batch * float(twin["kv_bytes_measured"] or "nan") / MIB, "o", color=drawn.get_color())
+        controlled.plot(
+            twin["context"], batch * float(twin["kv_bytes_measured"] or "nan") / MIB, "o", color=drawn.get_color()
+        )
     controlled.legend(loc="lower right", fontsize="small")
     titles = say("kv_context.released"), say("kv_context.controlled", model=pen.name(base))
     for ax, title in zip((released, controlled), titles, strict=True):
@@ -52,7 +58,17 @@ def kv_context(result: Result, pen: Pen) -> Drawing:
         sizes=say.listing(f"{pen.name(str(name))} {size(nbytes)}" for name, nbytes in a_token.items()),
         twins=say.listing(f"{t.model} {size(t.kv_bytes_formula / t.context)}" for t in twins.itertuples()),
     )  # fmt: skip
-    columns = ["view", "model", "context", "batch", "dtype", "status", "kv_heads", "kv_bytes_formula", "kv_bytes_measured"]
+    columns = [
+        "view",
+        "model",
+        "context",
+        "batch",
+        "dtype",
+        "status",
+        "kv_heads",
+        "kv_bytes_formula",
+        "kv_bytes_measured",
+    ]
     return Drawing(figure, both[columns], finding)
 
 
@@ -72,9 +88,13 @@ def kv_waterfall(result: Result, pen: Pen) -> Drawing | None:
     figure, (ax,) = pen.panels()
     colours = [pen.colour(names[0]), *[GREY] * len(steps), pen.colour(names[1])]
     for place, (start, end, colour) in enumerate(zip(starts, ends, colours, strict=True)):
-        ax.barh(place, end - start, 0.6, left=start, color=colour, hatch="//" if end < start else None, edgecolor="white")
+        ax.barh(
+            place, end - start, 0.6, left=start, color=colour, hatch="//" if end < start else None, edgecolor="white"
+        )
         text = f"× {number(end / start)} = {number(end)}" if start else number(end)
-        ax.annotate(text, (max(start, end), place), xytext=(4, 0), textcoords="offset points", va="center", fontsize="small")
+        ax.annotate(
+            text, (max(start, end), place), xytext=(4, 0), textcoords="offset points", va="center", fontsize="small"
+        )
     pen.rows(ax, labels)
     ax.set(xlabel=say("kv_waterfall.axis"), xlim=(0, max(levels) * (1.6 if pen.narrow else 1.25)))
     finding = say(
@@ -96,8 +116,14 @@ def peak_memory(result: Result, pen: Pen) -> Drawing | None:
         chosen = pd.concat([own[own["context"] == shared].head(1), own.tail(1)]).drop_duplicates(["context", "batch"])
         for cell in chosen.to_dict("records"):
             for phase in ("prefill", "decode"):
-                parts = {"weights": cell["weight_bytes"], "kv": cell["kv_bytes_measured"], "other": cell[f"{phase}_other_bytes"]}
-                bars.append({"model": name, "context": cell["context"], "batch": cell["batch"], "phase": phase, **parts})
+                parts = {
+                    "weights": cell["weight_bytes"],
+                    "kv": cell["kv_bytes_measured"],
+                    "other": cell[f"{phase}_other_bytes"],
+                }
+                bars.append(
+                    {"model": name, "context": cell["context"], "batch": cell["batch"], "phase": phase, **parts}
+                )
     table = pd.DataFrame(bars).assign(peak=lambda t: t["weights"] + t["kv"] + t["other"])
 
     figure, (ax,) = pen.panels(height=1.5 + 0.62 * len(table))
@@ -109,12 +135,19 @@ def peak_memory(result: Result, pen: Pen) -> Drawing | None:
         ax.barh(places, table[part] / 2**30, 0.7, left=left / 2**30, color=faces, edgecolor=edges, hatch=hatch)
         left = left + table[part]
     for place, peak in enumerate(table["peak"]):
-        ax.annotate(size(peak), (peak / 2**30, place), xytext=(4, 0), textcoords="offset points", va="center", fontsize="small")
+        ax.annotate(
+            size(peak), (peak / 2**30, place), xytext=(4, 0), textcoords="offset points", va="center", fontsize="small"
+        )
     pen.rows(ax, [""] * len(table))
-    cells = [f"{pen.wrap(pen.name(t.model))}\n{t.context:,} × {t.batch}, {say.term(t.phase)}" for t in table.itertuples()]
+    cells = [
+        f"{pen.wrap(pen.name(t.model))}\n{t.context:,} × {t.batch}, {say.term(t.phase)}" for t in table.itertuples()
+    ]
     ax.set_yticklabels(cells, fontsize="x-small" if len(cells) > 8 else "small")
     ax.set(xlabel=say("peak_memory.axis"), xlim=(0, table["peak"].max() / 2**30 * (1.4 if pen.narrow else 1.15)))
-    keys = {part: Patch(facecolor=to_rgba(GREY, alpha), edgecolor=GREY, hatch=hatch) for part, (alpha, hatch) in shades.items()}
+    keys = {
+        part: Patch(facecolor=to_rgba(GREY, alpha), edgecolor=GREY, hatch=hatch)
+        for part, (alpha, hatch) in shades.items()
+    }
     pen.legend(figure, {say(f"peak_memory.{part}"): key for part, key in keys.items()})
 
     sentences = []
@@ -134,7 +167,10 @@ def train_memory(result: Result, pen: Pen) -> Drawing:
     say, settings, rows = pen.say, result.meta["settings"], result.rows.drop(columns="cell")
     peak, held = (rows[column].astype(float) / MIB for column in ("peak_bytes", "held_bytes"))
     figure, (ax,) = pen.panels()
-    texts = [number(value) if status == "ok" else say.term(status) for value, status in zip(peak, rows["status"], strict=True)]
+    texts = [
+        number(value) if status == "ok" else say.term(status)
+        for value, status in zip(peak, rows["status"], strict=True)
+    ]
     legend = {say("train_memory.peak"): pen.bars(ax, range(len(rows)), peak.to_frame("mid"), texts, "#BBBBBB")}
     legend[say("train_memory.held")] = ax.barh(range(len(rows)), held.fillna(0), 0.7, color=INK)
     pen.rows(ax, [say.term(name) for name in rows["variant"]])

@@ -15,7 +15,11 @@ def kv_heads(result: Result, pen: Pen) -> Drawing | None:
     if table["kv_heads"].nunique() < 2:
         return None
     model, context, batch = table.iloc[0][["model", "context", "batch"]]
-    raw, most, fewest = result.rows[result.rows["study"] == "kv_heads"], table["kv_heads"].max(), table["kv_heads"].min()
+    raw, most, fewest = (
+        result.rows[result.rows["study"] == "kv_heads"],
+        table["kv_heads"].max(),
+        table["kv_heads"].min(),
+    )
     figure, (ax,) = pen.panels()
     legend, clauses = {}, []
     for line, (variant, own) in enumerate(table.groupby("variant", sort=False)):
@@ -42,7 +46,13 @@ def sharing(result: Result, pen: Pen) -> Drawing | None:
         return None
     figure, (time, memory) = pen.panels(2, height=2.4, share_y=True)
     pen.bars(time, range(len(table)), table, [number(ms) for ms in table["ms"]], GREY)
-    pen.bars(memory, range(len(table)), (table["extra_bytes"] / 2**20).to_frame("mid"), [size(n) for n in table["extra_bytes"]], GREY)
+    pen.bars(
+        memory,
+        range(len(table)),
+        (table["extra_bytes"] / 2**20).to_frame("mid"),
+        [size(n) for n in table["extra_bytes"]],
+        GREY,
+    )
     for ax, label in ((time, say("axis.ms")), (memory, say("sharing.axis"))):
         pen.rows(ax, [say.term(name) for name in table["variant"]])
         ax.set_xlabel(label)
@@ -50,7 +60,10 @@ def sharing(result: Result, pen: Pen) -> Drawing | None:
 
 
 def sharing_finding(table: pd.DataFrame, say: Words) -> str:
-    ways = [say("sharing.way", way=say.term(t.variant), ms=number(t.ms), extra=size(t.extra_bytes)) for t in table.itertuples()]
+    ways = [
+        say("sharing.way", way=say.term(t.variant), ms=number(t.ms), extra=size(t.extra_bytes))
+        for t in table.itertuples()
+    ]
     return say("sharing.finding", context=int(table["context"].max()), ways=say.clauses(ways))
 
 
@@ -61,7 +74,10 @@ def kernels(result: Result, pen: Pen) -> Drawing | None:
     table = table.sort_values("kind", kind="stable", ascending=False)
     figure, (ax,) = pen.panels(height=1.2 + 0.6 * len(table))
     pen.dots(ax, [""] * len(table), table, 1)
-    labels = [say("kernels.row", kind=say.term(t.kind), part=t.part, against=t.against, tokens=t.tokens) for t in table.itertuples()]
+    labels = [
+        say("kernels.row", kind=say.term(t.kind), part=t.part, against=t.against, tokens=t.tokens)
+        for t in table.itertuples()
+    ]
     ax.set_yticklabels(labels, fontsize="small")
     ax.set_xlabel(say("kernels.axis"))
     sentences = [kernel_finding(own, say) for _, own in table.groupby("part")]
@@ -82,8 +98,15 @@ def swaps(result: Result, pen: Pen) -> Drawing | None:
     figure, (ax,) = pen.panels()
     pen.dots(ax, list(table["variant"]), 100 * (table[summaries.MIDDLE] - 1), 0)
     ax.set_xlabel(say("swaps.axis", context=table["context"].max()))
-    groups = {"faster": table["high"] < 1, "slower": table["low"] > 1, "open": (table["low"] <= 1) & (table["high"] >= 1)}
-    named = {key: say.listing(f"{t.variant} ({t.mid - 1:+.1%})" for t in table[chosen].itertuples()) for key, chosen in groups.items()}
+    groups = {
+        "faster": table["high"] < 1,
+        "slower": table["low"] > 1,
+        "open": (table["low"] <= 1) & (table["high"] >= 1),
+    }
+    named = {
+        key: say.listing(f"{t.variant} ({t.mid - 1:+.1%})" for t in table[chosen].itertuples())
+        for key, chosen in groups.items()
+    }
     return Drawing(figure, table, say("swaps.finding", **named))
 
 
@@ -98,7 +121,9 @@ def norm_error(result: Result, pen: Pen) -> Drawing:
     log_axis(ax, "y")
     ax.set(xlabel=say("norm_error.x"), ylabel=say("norm_error.y"))
     pen.legend(figure, legend)
-    return Drawing(figure, table.rename(columns={"x": "largest_input", "value": "relative_error"}), norm_error_finding(result, say))
+    return Drawing(
+        figure, table.rename(columns={"x": "largest_input", "value": "relative_error"}), norm_error_finding(result, say)
+    )
 
 
 def breaking_sizes(result: Result) -> dict[str, float | None]:
@@ -121,7 +146,9 @@ def wavelengths(result: Result, pen: Pen) -> Drawing:
     say, table = pen.say, result.rows[result.rows["study"] == "wavelengths"][["variant", "x", "value"]]
     figure, (ax,) = pen.panels()
     lines = zip(table.groupby("variant"), LINES, strict=False)
-    pen.legend(figure, {str(name): ax.plot(own["x"], own["value"], color=INK, ls=line["ls"])[0] for (name, own), line in lines})
+    pen.legend(
+        figure, {str(name): ax.plot(own["x"], own["value"], color=INK, ls=line["ls"])[0] for (name, own), line in lines}
+    )
     log_axis(ax, "y")
     ax.set(xlabel=say("wavelengths.x"), ylabel=say("wavelengths.y"))
     return Drawing(figure, table.rename(columns={"x": "pair", "value": "tokens"}), wavelength_finding(result, say))

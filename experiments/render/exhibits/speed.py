@@ -24,7 +24,9 @@ def milliseconds(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def per_second(table: pd.DataFrame, tokens: pd.Series | float) -> pd.DataFrame:
-    return table.assign(mid=1e3 * tokens / table["ms"], low=1e3 * tokens / table["high_ms"], high=1e3 * tokens / table["low_ms"])
+    return table.assign(
+        mid=1e3 * tokens / table["ms"], low=1e3 * tokens / table["high_ms"], high=1e3 * tokens / table["low_ms"]
+    )
 
 
 def single_row(result: Result) -> pd.DataFrame:
@@ -61,7 +63,9 @@ def _longest(table: pd.DataFrame, first: str, second: str) -> list[tuple[str, pd
 
 def _absent(table: pd.DataFrame, pen: Pen) -> str:
     missing = table[table["status"] != "ok"].drop_duplicates(["model", "context", "batch", "status"])
-    cells = [f"{pen.name(t.model)} {t.context:,.0f} × {t.batch:.0f} ({pen.say.term(t.status)})" for t in missing.itertuples()]
+    cells = [
+        f"{pen.name(t.model)} {t.context:,.0f} × {t.batch:.0f} ({pen.say.term(t.status)})" for t in missing.itertuples()
+    ]
     return pen.say("common.absent", cells=pen.say.listing(cells)) if cells else ""
 
 
@@ -101,7 +105,9 @@ def step_time(result: Result, pen: Pen) -> Drawing | None:
         say("step_time.model", model=pen.name(name), context=int(a["context"]), slow=number(a["ms"]), quick=number(b["ms"]), times=number(a["ms"] / b["ms"]))
         for name, a, b in pairs
     ]  # fmt: skip
-    return Drawing(figure, table[["model", "variant", "context", "batch", *TIMES]], say.sentences(*sentences, _absent(table, pen)))
+    return Drawing(
+        figure, table[["model", "variant", "context", "batch", *TIMES]], say.sentences(*sentences, _absent(table, pen))
+    )
 
 
 def ladder(result: Result, pen: Pen) -> Drawing | None:
@@ -118,7 +124,10 @@ def ladder(result: Result, pen: Pen) -> Drawing | None:
     sentences = []
     for ax, name in zip(axes, models, strict=True):
         own = table[table["model"] == name].set_index("variant").reindex(order)
-        texts = [say.term("skipped") if pd.isna(t.mid) else number(t.mid) + " *" * (t.bound == "above ceiling") for t in own.itertuples()]
+        texts = [
+            say.term("skipped") if pd.isna(t.mid) else number(t.mid) + " *" * (t.bound == "above ceiling")
+            for t in own.itertuples()
+        ]
         for bar, rung in zip(pen.bars(ax, range(len(own)), own, texts, pen.colour(name)), order, strict=True):
             bar.set(**({"hatch": "//", "edgecolor": "white"} if rung.startswith("int8") else {}))
         pen.rows(ax, [say.term(rung) for rung in order])
@@ -130,7 +139,9 @@ def ladder(result: Result, pen: Pen) -> Drawing | None:
             times=number(best["mid"] / own.loc["concat_cache", "mid"]),
         ))  # fmt: skip
     skipped = table[table["status"] == "skipped"].drop_duplicates(["variant", "note"])
-    sentences += [say("ladder.skipped", rung=say.term(t.variant), reason=say.term(t.note)) for t in skipped.itertuples()]
+    sentences += [
+        say("ladder.skipped", rung=say.term(t.variant), reason=say.term(t.note)) for t in skipped.itertuples()
+    ]
     sentences += [say("ladder.above")] * bool((table["bound"] == "above ceiling").any())
     data = table[["model", "variant", "context", *TIMES, "bandwidth_share", "bound", "setup_seconds", "note"]]
     return Drawing(figure, data, say.sentences(*sentences, _absent(rungs[rungs["variant"].isna()], pen)))
@@ -138,7 +149,9 @@ def ladder(result: Result, pen: Pen) -> Drawing | None:
 
 def roofline(result: Result, pen: Pen) -> Drawing | None:
     say, table = pen.say, summaries.latency(result)
-    table = table[table["study"].isin(["prefill", "decode"]) & (table["bound"] != "") & (table["variant"] != "no_cache")]
+    table = table[
+        table["study"].isin(["prefill", "decode"]) & (table["bound"] != "") & (table["variant"] != "no_cache")
+    ]
     if table.empty:
         return None
     if (table["variant"] == "fast").any():
@@ -146,22 +159,46 @@ def roofline(result: Result, pen: Pen) -> Drawing | None:
     table = table.assign(intensity=table["flops"] / table["bytes"], gflops=table["flops"] / table["ms"] / 1e6)
     bandwidth, rate = (ceiling / 1e9 for ceiling in summaries.ceilings(result))
     figure, (ax,) = pen.panels()
-    x = np.array([min(table["intensity"].min(), rate / bandwidth) / 2, rate / bandwidth, max(table["intensity"].max(), rate / bandwidth) * 2])
+    x = np.array(
+        [
+            min(table["intensity"].min(), rate / bandwidth) / 2,
+            rate / bandwidth,
+            max(table["intensity"].max(), rate / bandwidth) * 2,
+        ]
+    )
     ax.plot(x, np.minimum(x * bandwidth, rate), color=INK)
     for t in table.itertuples():
         face = pen.colour(t.model) if t.study == "decode" else "none"
-        ax.plot(t.intensity, t.gflops, BOUND_MARKERS[t.bound], color=pen.colour(t.model), markerfacecolor=face, markersize=9)
+        ax.plot(
+            t.intensity, t.gflops, BOUND_MARKERS[t.bound], color=pen.colour(t.model), markerfacecolor=face, markersize=9
+        )
     ax.set(xlabel=say("roofline.x"), ylabel="GFLOP/s")
     log_axis(ax, "x")
     log_axis(ax, "y")
-    keys = {say.term(bound): Line2D([], [], color=GREY, marker=BOUND_MARKERS[bound], ls="", markersize=9) for bound in table["bound"].unique()}
+    keys = {
+        say.term(bound): Line2D([], [], color=GREY, marker=BOUND_MARKERS[bound], ls="", markersize=9)
+        for bound in table["bound"].unique()
+    }
     pen.legend(figure, _model_keys(table, pen) | keys)
     sentences = [say("roofline.ceilings", bandwidth=number(bandwidth), rate=number(rate))]
     for phase, own in table.groupby("study"):
         share = own["bandwidth_share" if phase == "decode" else "compute_share"]
-        counts = say.listing(say("roofline.count", bound=say.term(str(b)), n=n) for b, n in own["bound"].value_counts().items())
+        counts = say.listing(
+            say("roofline.count", bound=say.term(str(b)), n=n) for b, n in own["bound"].value_counts().items()
+        )
         sentences.append(say(f"roofline.{phase}", low=share.min(), high=share.max(), counts=counts))
-    columns = ["study", "model", "variant", "context", "batch", "intensity", "gflops", "bandwidth_share", "compute_share", "bound"]
+    columns = [
+        "study",
+        "model",
+        "variant",
+        "context",
+        "batch",
+        "intensity",
+        "gflops",
+        "bandwidth_share",
+        "compute_share",
+        "bound",
+    ]
     return Drawing(figure, table[columns], say.sentences(*sentences))
 
 
@@ -207,9 +244,14 @@ def batching(result: Result, pen: Pen) -> Drawing | None:
                 "batching.model", model=pen.name(name), small=int(grid.columns[0]), large=int(grid.columns[-1]),
                 short=int(gains.index[0]), long=int(gains.index[-1]), first=number(gains.iloc[0]), last=number(gains.iloc[-1]),
             ))  # fmt: skip
-    keys = {say("batching.batch", batch=int(b)): Line2D([], [], color=GREY, **LINES[i % len(LINES)]) for i, b in enumerate(batches)}
+    keys = {
+        say("batching.batch", batch=int(b)): Line2D([], [], color=GREY, **LINES[i % len(LINES)])
+        for i, b in enumerate(batches)
+    }
     pen.legend(figure, keys)
-    return Drawing(figure, table[["model", "variant", "context", "batch", *TIMES]], say.sentences(*sentences, _absent(table, pen)))
+    return Drawing(
+        figure, table[["model", "variant", "context", "batch", *TIMES]], say.sentences(*sentences, _absent(table, pen))
+    )
 
 
 def peers(result: Result, pen: Pen) -> Drawing | None:

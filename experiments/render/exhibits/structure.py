@@ -21,7 +21,9 @@ def pair(result: Result) -> list[str]:
 def differences(result: Result) -> pd.DataFrame:
     """A row for each field in which any two models differ."""
     models = result.meta["settings"]["models"]
-    table = pd.DataFrame({name: {**m["config"], "n_kv_groups": m["kv_heads"]} for name, m in models.items()}, dtype=object)
+    table = pd.DataFrame(
+        {name: {**m["config"], "n_kv_groups": m["kv_heads"]} for name, m in models.items()}, dtype=object
+    )
     table.loc["rope_base"] = table.loc["rope_base"].where(table.loc["position"] == "rope", None)
     return table[table.astype(str).nunique(axis=1) > 1]
 
@@ -47,7 +49,9 @@ def _boxes(facts: dict[str, Any], say: Words) -> list[tuple[str, bool]]:
     heads = say("architecture.heads", **cfg, kv_heads=facts["kv_heads"])
     embedding = say("architecture.embedding", **cfg)
     return [
-        (embedding + "\n" + say("architecture.positions", **cfg), True) if cfg["position"] == "learned" else (embedding, False),
+        (embedding + "\n" + say("architecture.positions", **cfg), True)
+        if cfg["position"] == "learned"
+        else (embedding, False),
         (part["norm"], True),
         (" + ".join([part["attention"], *extras]) + "\n" + heads, True),
         (part["norm"], True),
@@ -86,4 +90,8 @@ def parameters(result: Result, pen: Pen) -> Drawing:
         for name, own in counts.items()
     ]  # fmt: skip
     norms = number(100 * (counts.reindex(["norms"]).fillna(0).iloc[0] / counts.sum()).max())
-    return Drawing(figure, counts.rename_axis("part").reset_index(), pen.say.sentences(*clauses, pen.say("parameters.norms", norms=norms)))
+    return Drawing(
+        figure,
+        counts.rename_axis("part").reset_index(),
+        pen.say.sentences(*clauses, pen.say("parameters.norms", norms=norms)),
+    )

@@ -24,7 +24,9 @@ def tokenizers(result: Result, pen: Pen) -> Drawing:
         for name, own in rows.groupby("data", sort=False)
     ]  # fmt: skip
     partial = say("tokenizers.partial", **result.meta["settings"]) if result.meta["settings"]["max_windows"] else ""
-    return Drawing(figure, rows[["model", "data", *columns, "perplexity", "scored_tokens"]], say.sentences(*sentences, partial))
+    return Drawing(
+        figure, rows[["model", "data", *columns, "perplexity", "scored_tokens"]], say.sentences(*sentences, partial)
+    )
 
 
 def lossy(result: Result, pen: Pen) -> Drawing | None:
@@ -46,5 +48,9 @@ def lossy(result: Result, pen: Pen) -> Drawing | None:
         say("lossy.model", model=pen.name(t.model), times=number(t.speed_up), change=t.perplexity_change)
         for t in rounded[rounded["variant"] == "int8_weights"].itertuples()
     ]
-    finding = say("lossy.finding", data=rows["data"].iloc[0], dtype=result.meta["settings"]["dtype"], models=say.clauses(clauses))
-    return Drawing(figure, rows[["model", "data", "variant", "perplexity", "perplexity_change", "decode_ms", "speed_up"]], finding)
+    finding = say(
+        "lossy.finding", data=rows["data"].iloc[0], dtype=result.meta["settings"]["dtype"], models=say.clauses(clauses)
+    )
+    return Drawing(
+        figure, rows[["model", "data", "variant", "perplexity", "perplexity_change", "decode_ms", "speed_up"]], finding
+    )

@@ -56,18 +56,28 @@ def forest(result: Result, pen: Pen) -> Drawing:
     verdicts.spines["right"].set_visible(False)
     groups = table.assign(name=[name.removeprefix("+ ") for name in names]).groupby("verdict", sort=False)
     sentences = [
-        say("forest.group", verdict=say.term(str(verdict)), variants=say.listing(f"{t.name} ({t.difference:+.3f})" for t in own.itertuples()))
+        say(
+            "forest.group",
+            verdict=say.term(str(verdict)),
+            variants=say.listing(f"{t.name} ({t.difference:+.3f})" for t in own.itertuples()),
+        )
         for verdict, own in groups
     ]
     control = table[(table["variant"] == "control") & table["verdict"].isin(["better", "worse"])]
     costs = summaries.variants(result).drop(columns=["seeds", "diverged"])
-    return Drawing(figure, table.merge(costs, how="left"), say.sentences(*sentences, say("forest.false_alarm") * len(control)))
+    return Drawing(
+        figure, table.merge(costs, how="left"), say.sentences(*sentences, say("forest.false_alarm") * len(control))
+    )
 
 
 def curves(result: Result, pen: Pen) -> Drawing | None:
     if "curves" not in result.tables:
         return None
-    table = result.tables["curves"].pivot_table("loss", "tokens", "variant", sort=False).drop(columns="control", errors="ignore")
+    table = (
+        result.tables["curves"]
+        .pivot_table("loss", "tokens", "variant", sort=False)
+        .drop(columns="control", errors="ignore")
+    )
     table = table.sort_index()
     figure, (loss, gap) = pen.panels(2)
     legend = {}
@@ -100,10 +110,19 @@ def length(result: Result, pen: Pen) -> Drawing | None:
     groups = enumerate(rows.groupby("variant", sort=False))
     pen.legend(figure, {say.term(str(name)): _band(ax, own, "position", "loss", i) for i, (name, own) in groups})
     ax.axvline(trained, color=GREY, linewidth=1)
-    ax.annotate(say("length.trained"), (trained, 1), xycoords=("data", "axes fraction"), ha="center", va="bottom", fontsize="small")
+    ax.annotate(
+        say("length.trained"),
+        (trained, 1),
+        xycoords=("data", "axes fraction"),
+        ha="center",
+        va="bottom",
+        fontsize="small",
+    )
     ax.set(xlabel=say("length.position"), ylabel=say("axis.loss"))
     means = rows.groupby(["variant", rows["position"] > trained], sort=False)["loss"].mean()
-    listed = say.clauses(f"{say.term(name)} {means[name, False]:.2f} → {means[name, True]:.2f}" for name in rows["variant"].unique())
+    listed = say.clauses(
+        f"{say.term(name)} {means[name, False]:.2f} → {means[name, True]:.2f}" for name in rows["variant"].unique()
+    )
     table = rows.groupby(["variant", "position"], sort=False)["loss"].agg(["mean", "min", "max"]).reset_index()
     return Drawing(figure, table, say("length.finding", trained=trained, losses=listed))
 
@@ -116,14 +135,24 @@ def qknorm(result: Result, pen: Pen) -> Drawing:
         legend[say.term(str(name))] = _band(loss, own, "lr", "val_loss", index)
         _band(logit, own, "lr", "max_logit", index)
         if len(diverged := own[own["status"] != "ok"]):
-            marks = loss.plot(diverged["lr"], [0.97 - 0.04 * index] * len(diverged), "x", color=_look(index)["color"], transform=loss.get_xaxis_transform())
+            marks = loss.plot(
+                diverged["lr"],
+                [0.97 - 0.04 * index] * len(diverged),
+                "x",
+                color=_look(index)["color"],
+                transform=loss.get_xaxis_transform(),
+            )
             legend[f"{say.term(str(name))}: {say.term('diverged')}"] = marks[0]
     for ax, label in ((loss, say("axis.loss")), (logit, say("qknorm.logit"))):
         log_axis(ax, "x")
         ax.set(xlabel=say("qknorm.rate"), ylabel=label)
     log_axis(logit, "y")
     pen.legend(figure, legend)
-    return Drawing(figure, summaries.variants(result)[["variant", "lr", "seeds", "diverged", "val_loss", "max_logit"]], qknorm_finding(result, say))
+    return Drawing(
+        figure,
+        summaries.variants(result)[["variant", "lr", "seeds", "diverged", "val_loss", "max_logit"]],
+        qknorm_finding(result, say),
+    )
 
 
 def qknorm_finding(result: Result, say: Words) -> str:
@@ -131,7 +160,10 @@ def qknorm_finding(result: Result, say: Words) -> str:
     highest = means[means["lr"] == means["lr"].max()].set_index("variant")["max_logit"]
     best = means.groupby("variant")["val_loss"].min()
     rates = pd.Series(result.meta["settings"]["fixed_rates"])
-    by_verdict = {verdict: say.listing(f"{lr:g}" for lr in rates[effects["verdict"] == verdict]) for verdict in ("better", "worse")}
+    by_verdict = {
+        verdict: say.listing(f"{lr:g}" for lr in rates[effects["verdict"] == verdict])
+        for verdict in ("better", "worse")
+    }
     return say(
         "qknorm.finding", lr=means["lr"].max(), plain=number(highest["no QKNorm"]), normed=number(highest["QKNorm"]),
         best_plain=best["no QKNorm"], best_normed=best["QKNorm"], **by_verdict, diverged=int(means["diverged"].sum()),
@@ -145,7 +177,16 @@ def kv_quality(result: Result, pen: Pen) -> Drawing:
         nbytes, (mean, low, high) = own["kv_bytes"].iloc[0], mean_interval(own["val_loss"].dropna().to_numpy())
         ax.plot(own["kv_bytes"] * 1.04, own["val_loss"], ".", color=GREY)
         ax.errorbar(nbytes, mean, high - mean, fmt="o", color=INK, capsize=4)
-        found.append({"variant": name, "kv_bytes": nbytes, "non_embedding": own["non_embedding"].iloc[0], "val_loss": mean, "low": low, "high": high})
+        found.append(
+            {
+                "variant": name,
+                "kv_bytes": nbytes,
+                "non_embedding": own["non_embedding"].iloc[0],
+                "val_loss": mean,
+                "low": low,
+                "high": high,
+            }
+        )
     table = pd.DataFrame(found)
     log_axis(ax, "x")
     ax.set_xticks(table["kv_bytes"], [f"{t.kv_bytes:,}\n{t.variant}" for t in table.itertuples()])
@@ -161,4 +202,6 @@ def train_curve(result: Result, pen: Pen) -> Drawing:
     columns = enumerate(("val_loss", "train_loss"))
     pen.legend(figure, {pen.say.term(c): ax.plot(rows["tokens"] / 1e6, rows[c], **_look(i))[0] for i, c in columns})
     ax.set(xlabel=pen.say("axis.training_tokens"), ylabel=pen.say("train_curve.axis"))
-    return Drawing(figure, rows, pen.say("train_curve.finding", loss=rows["val_loss"].iloc[-1], tokens=rows["tokens"].iloc[-1]))
+    return Drawing(
+        figure, rows, pen.say("train_curve.finding", loss=rows["val_loss"].iloc[-1], tokens=rows["tokens"].iloc[-1])
+    )
