@@ -59,6 +59,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.ids: list[int] = []
+        self.lead = 0  # of the ids, how many are there only as context
         self.shown = 0  # characters of decode(ids) that were already returned
 
     def push(self, token: int) -> str:
@@ -66,9 +67,9 @@ class TextStream:
         text = self.tokenizer.decode(self.ids)
         whole = text.rstrip(_UNFINISHED)
         new, self.shown = whole[self.shown :], len(whole)
-        if whole == text:  # keep one token, since some tokenizers drop the space that opens a text
-            self.ids = [token]
-            self.shown = len(self.tokenizer.decode(self.ids))
+        if whole == text:  # keep the latest whole piece, since some tokenizers drop the space that opens a text
+            self.ids = self.ids[self.lead :]
+            self.lead, self.shown = len(self.ids), len(self.tokenizer.decode(self.ids))
         return new
 
 

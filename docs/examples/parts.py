@@ -1,0 +1,44 @@
+"""Three parts to copy from. Try one: python -m experiments.check --models gpt2+position=docs/examples/parts.py:ALiBi"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+import common
+import qwen3
+
+
+class ALiBi(common.Position):
+    """score -= slope * distance, with a slope for each head: some heads look near, and others far."""
+
+    def __init__(self, cfg: common.Config) -> None:
+        super().__init__(cfg)
+        self.n_heads = cfg.n_heads
+
+    def score_bias(self, pos: Tensor, key_pos: Tensor) -> Tensor:
+        slopes = 2 ** (-8 * torch.arange(1, self.n_heads + 1, device=pos.device) / self.n_heads)  # [heads]
+        distance = pos[:, None, :, None] - key_pos[:, None, None, :]  # [batch, 1, tokens, span]
+        return -slopes[:, None, None] * distance  # [batch, heads, tokens, span]
+
+
+class SlidingWindow(qwen3.RoPE):
+    """RoPE, and each token sees only the last `window` tokens. The cache still keeps them all."""
+
+    window = 16
+
+    def score_bias(self, pos: Tensor, key_pos: Tensor) -> Tensor:
+        distance = pos[:, None, :, None] - key_pos[:, None, None, :]  # [batch, 1, tokens, span]
+        return torch.where(distance < self.window, 0.0, -math.inf)
+
+
+class ReLUSquared(nn.Module):
+    """y = fc2(relu(fc1(x))^2)"""
+
+    def __init__(self, cfg: common.Config) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(cfg.emb_dim, cfg.hidden_dim, bias=cfg.bias)
+        self.fc2 = nn.Linear(cfg.hidden_dim, cfg.emb_dim, bias=cfg.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.fc1(x).relu().square())  # [batch, tokens, emb_dim]

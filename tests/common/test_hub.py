@@ -1,0 +1,93 @@
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import common
+import qwen3
+from common import LabError, Sampler
+from tests.support import checkpoint, edit_json, python
+
+COMMIT = "a" * 40
+LOOPBACK_ONLY = """
+import socket
+look_up = socket.getaddrinfo
+def loopback_only(host, *args, **options):
+    if host != "127.0.0.1":
+        raise SystemExit(f"asked for {host}")
+    return look_up(host, *args, **options)
+socket.getaddrinfo = loopback_only
+"""
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    """Serves one model, course/tiny, and nothing else."""
+    files = {path.name: path.read_bytes() for path in checkpoint(tmp_path / "served").iterdir()}
+    files["pytorch_model.bin"] = b"never needed"
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            asked.append(path)
+            body = files.get(path.rpartition("/")[2]) if path.startswith("/course/tiny/resolve/") else None
+            if path.startswith("/api/models/course/tiny/tree"):
+                entries = [{"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()} for n, b in files.items()]
+                body = json.dumps(entries).encode()
+            elif path.startswith("/api/models/course/tiny"):
+                listing = [{"rfilename": name} for name in files]
+                body = json.dumps({"id": "course/tiny", "sha": COMMIT, "siblings": listing}).encode()
+            self.send_response(403 if body is None else 200)
+            body = body or b""
+            headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
+            for key, value in headers.items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_only_the_mirror_is_asked_and_a_folder_needs_no_network(mirror, tmp_path):
+    address, asked = mirror
+    script = f"""{LOOPBACK_ONLY}
+import sys, torch, common, qwen3
+ids = torch.tensor([qwen3.load_tokenizer("course/tiny").encode("你好")])
+print(torch.equal(qwen3.load("course/tiny")(ids), qwen3.load(sys.argv[1])(ids)))
+try:
+    qwen3.load("course/absent")
+except common.LabError as error:
+    print(error)
+"""
+    env = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "PYTHONUTF8": "1"}
+    done = python("-c", script, tmp_path / "served", env={**env, "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"})
+    assert done.stdout.startswith("True"), done.stderr
+    assert address in done.stdout and "set HF_ENDPOINT to a mirror" in done.stdout
+    assert any(path.endswith("model.safetensors") for path in asked)
+    assert not any(path.endswith(".bin") or "served" in path for path in asked)
+
+
+def test_sampling_defaults_come_from_the_checkpoint(tmp_path):
+    assert common.generation_defaults(checkpoint(tmp_path)).sampler == Sampler()
+    settings = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "eos_token_id": [2, 0]}
+    edit_json(tmp_path / "generation_config.json", **settings)
+    defaults = common.generation_defaults(tmp_path)
+    assert (defaults.sampler, defaults.eos_ids) == (Sampler(0.6, 20, 0.95), (2, 0))
+
+
+def test_a_missing_folder_or_config_is_named(tmp_path):
+    with pytest.raises(LabError, match="neither a checkpoint's folder nor a hub id"):
+        qwen3.load(tmp_path / "absent")
+    with pytest.raises(LabError, match="has no config"):
+        qwen3.load(tmp_path)

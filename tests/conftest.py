@@ -1,0 +1,52 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from common import LabError, hub
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+    parser.addoption("--gpu", metavar="DEVICE", help="where the GPU tests run; cpu rehearses them")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or config.getoption("--gpu")):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """A hub id -> its downloaded folder, or a skip."""
+    refused = {}
+
+    def fetch(name):
+        if name not in refused:
+            try:
+                hub.locate(name, hub.TOKENIZER_FILES)
+                return hub.locate(name, hub.WEIGHT_FILES)
+            except LabError:
+                refused[name] = f"{name} can't be reached on the hub"
+        pytest.skip(refused[name])
+
+    return fetch
+
+
+@pytest.fixture
+def compiler():
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("needs a C++ compiler")

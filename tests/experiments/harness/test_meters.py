@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+import common
+from common import LabError
+from experiments.harness import cli, devices, memory, terminal, timing
+from tests.support import CPU, QWEN3, lively
+
+
+@pytest.mark.parametrize("kind", ["cpu", "mps"])  # the tracker that MPS uses follows CPU tensors just as well
+def test_a_meter_counts_the_peak_and_what_stays(kind):
+    earlier = torch.ones(10_000)
+    with memory.meter(torch.device(kind)) as usage:
+        first, second = torch.empty(1000), torch.empty(3000)
+        del second
+        view = earlier[:10].view(2, 5)
+    assert (usage.peak, usage.kept) == (16_000, first.nbytes) and view.numel() == 10
+
+
+def test_variants_take_turns_after_a_warm_up():
+    order = []
+    times = timing.interleave({name: lambda name=name: order.append(name) or len(order) for name in "abc"}, 3)
+    assert "".join(order) == "abc" + "abc" + "bca" + "cab"
+    assert times["a"] == [4, 9, 11]
+
+
+@pytest.mark.parametrize("cache", [common.KVCache(2), common.StaticCache(2, 50)])
+def test_a_decode_timing_feeds_single_tokens_that_end_at_the_context(cache):
+    model, fed = lively(QWEN3), []
+    timing.fill(model, cache, 3, 49)
+    model.register_forward_pre_hook(lambda module, inputs: fed.append((*inputs[0].shape, cache.length)))
+    for _ in range(2):
+        timing.decode_seconds(model, cache, 50, 3, steps=2)
+    assert fed == [(3, 1, 47), (3, 1, 48)] * 2
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((9, 0), torch.bfloat16)])
+def test_auto_avoids_an_emulated_dtype(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert devices.pick_dtype("auto", torch.device("cuda")) == dtype
+    assert devices.pick_dtype("auto", CPU) == torch.float32
+
+
+def test_an_apple_gpu_is_checked_against_the_cpu_before_use(monkeypatch):
+    checked = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "check_against_cpu", checked.append)
+    assert [devices.pick("auto")] == checked == [torch.device("mps")]
+
+
+def test_a_device_that_computes_wrong_is_refused(monkeypatch):
+    devices.check_against_cpu(CPU)
+    monkeypatch.setattr(common, "prefill", lambda *args, **options: torch.zeros(1, 64))
+    with pytest.raises(LabError, match="other logits"):
+        devices.check_against_cpu(CPU)
+
+
+def test_gib_and_gb_never_mix():
+    assert [cli.size_in_bytes(text) for text in ("16GiB", "16 gb", "0.5MiB")] == [16 * 2**30, 16 * 10**9, 2**19]
+
+
+def test_the_terminal_obeys_no_escape_and_no_markup(capsys):
+    import pandas as pd
+
+    terminal.show_table(pd.DataFrame({"model": ["[bold]a\x1b[2J"]}), "title\x07")
+    shown = capsys.readouterr().out
+    assert "[bold]a\\x1b[2J" in shown and "\x07" not in shown

@@ -1,0 +1,64 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import qwen3
+from common import LabError
+from experiments.harness import specs
+from experiments.measure import perplexity
+from tests.support import CPU, checkpoint, reloaded
+
+TEXT = "Hello, world!\n你好，世界！\n\n" * 12
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def scored(folder, path, **options):
+    return perplexity.measure([specs.parse(str(folder))], [path], torch.float32, CPU, **options).rows.iloc[0]
+
+
+@pytest.mark.parametrize("stride", [32, 12])
+def test_the_loss_is_transformers(folder, tmp_path, stride, monkeypatch):
+    monkeypatch.setattr(perplexity, "LOGIT_ROWS", 7)
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    ids, theirs, nats, count, seen = qwen3.load_tokenizer(folder).encode(TEXT), reloaded(folder), 0.0, 0, 0
+    for start in range(0, len(ids) - 1, stride):
+        window = torch.tensor([ids[start : start + 32]])
+        labels = window.clone()
+        labels[:, : max(seen - start, 1)] = -100
+        if n := int((labels >= 0).sum()):
+            nats, count = nats + n * theirs(window, labels=labels).loss.item(), count + n
+        seen = start + window.shape[1]
+    row = scored(folder, tmp_path / "text.txt", window=32, stride=stride)
+    assert row["scored_tokens"] == count and row["perplexity"] == pytest.approx(math.exp(nats / count), rel=1e-4)
+    if stride < 32:
+        assert row["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(TEXT.encode()), rel=0.02)
+
+
+@given(length=st.integers(2, 60), window=st.integers(2, 12), data=st.data())
+def test_overlapping_windows_score_each_token_once(length, window, data):
+    stride = data.draw(st.integers(1, window - 1))
+    found = [token for ids, n in perplexity.windows(range(length), window, stride) for token in ids[-n:]]
+    assert found == list(range(1, length))
+
+
+def test_a_file_from_windows_scores_as_the_clean_one(folder, tmp_path):
+    (tmp_path / "clean.txt").write_text(TEXT, encoding="utf-8", newline="\n")
+    (tmp_path / "NOTEPAD.TXT").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    clean, notepad = (scored(folder, tmp_path / name).drop("data") for name in ("clean.txt", "NOTEPAD.TXT"))
+    assert notepad.equals(clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(TEXT.encode("gbk"), "not UTF-8"), ("Hi".encode("utf-16-le"), "UTF-16"), (b"", "fewer than 2")]
+)
+def test_a_file_that_is_not_utf8_text_is_named(folder, tmp_path, content, message):
+    (tmp_path / "text.txt").write_bytes(content)
+    with pytest.raises(LabError, match=message):
+        scored(folder, tmp_path / "text.txt")

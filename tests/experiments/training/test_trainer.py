@@ -1,0 +1,87 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from common import LabError
+from experiments import evaluate, generate, train
+from experiments.harness import results
+from experiments.measure import train_memory
+from experiments.training.trainer import Recipe, Trainer, batch_at
+from tests.support import CPU, QWEN3, ROOT, torchrun
+
+RECIPE = Recipe(steps=6, batch=8, context=16, lr=0.01)
+
+
+def options(text_file, out, model="qwen3-0.6b", steps=8):
+    fixed = f"--models {model} --vocab 300 --context 16 --steps {steps} --save-every 4 --device cpu"
+    return [*fixed.split(), "--data", str(text_file), "--out", str(out)]
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr("experiments.render.gallery.write_figures", lambda result, out: None)
+
+
+def losses(corpus, **changes):
+    recipe = replace(RECIPE, **changes)
+    trainer = Trainer(replace(QWEN3, vocab_size=300), recipe, CPU)
+    return [trainer.train_step(batch_at(corpus, recipe, step)) for step in range(recipe.steps)]
+
+
+@pytest.mark.parametrize(
+    ("technique", "tolerance"), [({"accumulate": 4}, 1e-5), ({"checkpointing": True}, 1e-6), ({"precision": "bfloat16"}, 0.01)]
+)
+def test_a_technique_leaves_the_losses_alone(corpus, technique, tolerance):
+    plain = losses(corpus)
+    assert plain[-1] < plain[0] - 0.3
+    assert losses(corpus, **technique) == pytest.approx(plain, rel=tolerance)
+
+
+def test_the_rate_warms_up_and_then_decays_to_a_tenth():
+    rates = [Recipe(100, 1, 1, lr=1.0).learning_rate(step) for step in range(100)]
+    assert rates[:10] == pytest.approx([n / 10 for n in range(1, 11)])
+    assert rates[9:] == sorted(rates[9:], reverse=True) and rates[-1] == pytest.approx(0.1)
+
+
+def test_the_techniques_lower_the_peak_and_adamw_holds_12_bytes_a_parameter():
+    result = train_memory.measure("tiny", replace(QWEN3, n_layers=4), 8, 128, "bfloat16", CPU)
+    rows = result.rows.set_index("variant")
+    assert rows.loc["plain", "held_bytes"] == pytest.approx(12 * result.meta["settings"]["parameters"], rel=0.02)
+    assert rows.loc[["accumulation", "checkpointing"], "peak_bytes"].max() < 0.6 * rows.loc["plain", "peak_bytes"]
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_then_generates(text_file, tmp_path, capsys):
+    whole, killed = (options(text_file, tmp_path / name, "gpt2", 60) for name in ("whole", "killed"))  # with dropout
+    train.main(whole)
+    command = [sys.executable, "-m", "experiments.train", *killed]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, encoding="utf-8") as process:
+        next(line for line in process.stderr if line.startswith("step 8/"))
+        process.kill()
+    assert torch.load(tmp_path / "killed/train_state.pt", weights_only=True)["trainer"]["step"] < 60
+    train.main(killed)
+    assert "resuming after step" in capsys.readouterr().err
+    first, second = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "killed"))
+    assert all(torch.equal(first[key], second[key]) for key in first)
+    assert results.load(tmp_path / "killed", "train").rows.equals(results.load(tmp_path / "whole", "train").rows)
+
+    generate.main(["--models", str(tmp_path / "killed"), "--prompt", "注意力"])
+    evaluate.main(["--models", str(tmp_path / "killed"), "--data", str(text_file), "--max-windows", "20", "--out", str(tmp_path)])
+    assert "注意力" in capsys.readouterr().out and results.load(tmp_path, "evaluate").rows["perplexity"][0] < 100
+    with pytest.raises(LabError, match="steps was 60"):
+        train.main(options(text_file, tmp_path / "killed", "gpt2", 61))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torchrun with gloo is tried on Linux only")
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_match_one_process(text_file, tmp_path, parallel):
+    train.main(options(text_file, tmp_path / "one"))
+    torchrun("experiments.train", *options(text_file, tmp_path / "two"), "--parallel", parallel, "--accumulate", 2)
+    one, two = (results.load(tmp_path / name, "train").rows for name in ("one", "two"))
+    for column in ("train_loss", "val_loss"):
+        assert two[column].tolist() == pytest.approx(one[column].tolist(), rel=1e-5)
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    assert all(torch.allclose(one[key], two[key], atol=1e-4) for key in one)

@@ -1,0 +1,109 @@
+"""All that needs a GPU. `--gpu cpu` rehearses it on the CPU, where the rungs and the meter are the CPU's."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+import common
+import gpt2
+import qwen3
+from common import costs, fast
+from experiments.harness import devices, memory
+from experiments.harness.random_weights import random_model
+from experiments.measure.fit import Predictor
+from experiments.measure.kv_memory import fill_and_measure
+from experiments.training.trainer import Recipe, Trainer
+from tests.support import FAMILIES, QWEN3, assert_close, in_pieces, lively, random_ids
+
+pytestmark = pytest.mark.gpu
+EAGER = ["static_cache", "grouped"]
+LADDER = [[], EAGER[:1], EAGER, [*EAGER, "fused"], [*EAGER, "cuda_graphs"], [*EAGER, "fused", "compiled"]]
+each_family = pytest.mark.parametrize("cfg", [replace(cfg, head_dim=32) for cfg in FAMILIES.values()], ids=FAMILIES)
+
+
+@pytest.fixture
+def device(request):
+    return devices.pick(request.config.getoption("--gpu") or "cuda")
+
+
+@pytest.fixture
+def half(device):
+    return devices.pick_dtype("auto", device) if device.type == "cuda" else torch.bfloat16
+
+
+def decoded(model, ids):
+    """A padded batch, decoded across a bucket's edge."""
+    ids, pad = ids.to(model.device), torch.tensor([0, 5], device=model.device)
+    return in_pieces(model, ids, model.new_cache(128), [58, 2, *[1] * 10], pad)[:, 5:].cpu()
+
+
+@each_family
+@pytest.mark.parametrize("rungs", LADDER, ids=lambda rungs: rungs[-1] if rungs else "none")
+def test_each_exact_rung_keeps_the_eager_logits(device, cfg, rungs):
+    if "cuda_graphs" in rungs and device.type != "cuda":
+        pytest.skip("needs a CUDA device")
+    model, ids = lively(cfg), random_ids(2, 70)
+    expected = decoded(model, ids)
+    quick = fast.climb(model.to(device), rungs)
+    assert not quick.skipped
+    assert_close(decoded(quick, ids), expected)
+
+
+@each_family
+def test_the_best_rungs_keep_the_logits_in_32_and_16_bits(device, half, cfg):
+    model, ids = lively(cfg), random_ids(2, 70)
+    expected = decoded(model, ids)
+    for dtype in (torch.float32, half):
+        eager = copy.deepcopy(model).to(device, dtype)
+        quick = fast.accelerate(eager)
+        assert not quick.skipped
+        rounding = (decoded(eager, ids) - expected).norm()
+        assert (decoded(quick, ids) - expected).norm() <= 2 * rounding + 1e-5 * expected.norm()
+
+
+def test_prompts_a_b_a_and_a_growing_cache(device):
+    model = lively(replace(QWEN3, head_dim=32)).to(device)
+    quick = fast.accelerate(model)
+    cache = quick.new_cache(1)
+    for prompt in (5, 100, 5, 17):
+        ids = random_ids(1, prompt)
+        cache.truncate(0)
+        assert common.generate(quick, ids, 8, cache=cache) == common.generate(model, ids, 8)
+
+
+def test_the_lossy_rungs_stay_close(device):
+    model, ids = lively(replace(QWEN3, head_dim=32)).to(device), random_ids(2, 70)
+    quick, expected = fast.accelerate(model, int8_weights=True, int8_kv=True), decoded(model, ids)
+    assert (decoded(quick, ids) - expected).norm() < 0.05 * expected.norm()
+
+
+@torch.no_grad()
+def test_masked_grouped_attention_copies_no_keys(device, half):
+    q, (k, v) = torch.randn(2, 16, 1, 128).to(device, half), torch.randn(2, 2, 8, 4096, 128).to(device, half)
+    mask = torch.zeros(2, 1, 1, 4096).to(device, half)
+    common.grouped_attention(q, k, v, mask, 0.0, None)
+    with memory.meter(device) as usage:
+        common.grouped_attention(q, k, v, mask, 0.0, None)
+    assert usage.peak < k.nbytes / 4
+
+
+@pytest.mark.parametrize("cfg", [gpt2.GPT2_124M, qwen3.QWEN3_06B], ids=["gpt2", "qwen3"])
+def test_the_allocator_agrees_with_the_formula_and_fit_with_the_peak(device, half, cfg):
+    cfg = cfg if device.type == "cuda" else replace(cfg, n_layers=3)
+    model, predictor = random_model(cfg, device, half), Predictor(cfg, half, device)
+    for context, batch in ((128, 1), (1024, 1), (1024, 8 if device.type == "cuda" else 2)):
+        memory.release(device)
+        row = fill_and_measure(model, context, batch)
+        assert row["kv_bytes_measured"] == costs.kv_bytes(cfg, context, batch, half)
+        assert row["kv_bytes_allocator"] == pytest.approx(row["kv_bytes_measured"], rel=0.02)
+        peak = max(row["prefill_peak_bytes"], row["decode_peak_bytes"])
+        assert predictor.predict(context, batch)["peak_bytes"] == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_training_learns_a_batch_in_each_precision(device, precision):
+    trainer, batch = Trainer(QWEN3, Recipe(40, 4, 16, 0.01, precision=precision), device), random_ids(4, 17)
+    losses = [trainer.train_step(batch) for _ in range(40)]
+    assert losses[-1] < losses[0] / 2
