@@ -49,7 +49,7 @@ class JsonTokenizer:
 
     def n_bytes(self, ids: Sequence[int]) -> int:
         if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):  # it spells each byte as one character
-            return sum(len(self.backend.id_to_token(token)) for token in ids)
+            return sum(len(self.backend.id_to_token(token) or "") for token in ids)
         return len(self.decode(ids).encode())
 
 

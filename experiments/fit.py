@@ -1,4 +1,4 @@
-"""What fits in a given memory: the peak of a request, the longest context and the largest batch, from a config alone."""
+"""What fits in a given memory: a request's peak, the longest context and the largest batch, from a config alone."""
 
 from experiments.harness import cli, devices, specs
 from experiments.harness.terminal import notice, show_table

@@ -25,13 +25,17 @@ HYBRID = replace(GPT2, position=qwen3.RoPE, attention=qwen3.GroupedQueryAttentio
 MOE = replace(QWEN3, ffn=qwen3.MixtureOfExperts, n_experts=4, n_active_experts=2)
 FAMILIES = {"gpt2": GPT2, "qwen3": QWEN3, "hybrid": HYBRID}
 MIXES = {
-    "".join(sides): replace(GPT2, head_dim=12, **{s: (GPT2 if x == "g" else QWEN3)[s] for s, x in zip(SLOTS, sides, strict=True)})
+    "".join(sides): replace(GPT2, head_dim=12, **{s: QWEN3[s] for s, x in zip(SLOTS, sides, strict=True) if x == "q"})
     for sides in product("gq", repeat=5)
-}  # fmt: skip
+}
 _SMALL = "+n_layers=2+emb_dim=32+n_heads=4+hidden_dim=64+vocab_size=128"
 GPT2_SPEC = f"gpt2{_SMALL}+head_dim=8+context_length=64"
 QWEN3_SPEC = f"qwen3-0.6b{_SMALL}+head_dim=16+n_kv_groups=2+context_length=2048"
-REAL_GPT2, SMOL, SMOL_CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_GPT2, SMOL, SMOL_CHAT = (
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 TEXTS = [
     "Hello, world! It's 2026; we've   spaces.\n\n",
     "你好，世界！键值缓存让解码更快。",
@@ -85,7 +89,9 @@ def reference(model_type, **changes):
             "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12, "intermediate_size": 56,
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
         }  # fmt: skip
-    config = transformers.AutoConfig.for_model(model_type, **{**settings, "bos_token_id": 0, "eos_token_id": 0, **changes})
+    config = transformers.AutoConfig.for_model(
+        model_type, **{**settings, "bos_token_id": 0, "eos_token_id": 0, **changes}
+    )
     return stir(transformers.AutoModelForCausalLM.from_config(config))
 
 
@@ -105,7 +111,9 @@ def write_tokenizer(folder, size=290):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(TEXTS, trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
 

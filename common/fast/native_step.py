@@ -102,9 +102,8 @@ class NativeStep:
         pad = None if pad is None else pad.long().expand(batch).contiguous()
         pos = positions(slots, pad, batch)
         x = self.position.embed(self.tok_emb(ids).float(), pos).contiguous()
-        angles = (
-            [t.contiguous() for t in self.position.cos_sin(pos)] if hasattr(self.position, "cos_sin") else [None] * 2
-        )  # type: ignore[operator, list-item]
+        cos_sin = getattr(self.position, "cos_sin", None)
+        angles = [t.contiguous() for t in cos_sin(pos)] if cos_sin else [None, None]
         logits = torch.empty(batch, 1, self.cfg.vocab_size, dtype=torch.float32)
         step = native.Step(
             *map(native.address, (x, logits, *angles, pad)),

@@ -36,7 +36,8 @@ def random_model(cfg: Config, device: torch.device, dtype: torch.dtype, seed: in
         return nn.Parameter(parameter.to(dtype), parameter.requires_grad)
 
     torch.manual_seed(seed)
-    with device, nn.modules.module.register_module_parameter_registration_hook(place), _RepeatedNoise():
+    placing = nn.modules.module.register_module_parameter_registration_hook(place)  # type: ignore[arg-type]
+    with placing, device, _RepeatedNoise():
         return Decoder(cfg).eval()
 
 

@@ -88,9 +88,7 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 def _read_table(path: Path, layout: Mapping[str, Any], cells: Sequence[str]) -> pd.DataFrame:
     try:
         text_columns = dict.fromkeys(_TEXT_COLUMNS, str)
-        frame = pd.read_csv(
-            path, dtype=text_columns, keep_default_na=False, na_values=[""], float_precision="round_trip"
-        )  # type: ignore[arg-type]
+        frame = pd.read_csv(path, dtype=text_columns, keep_default_na=False, na_values=[""])
     except (OSError, ValueError) as error:
         raise LabError(f"{path} can't be read ({error}). Delete its .json and measure again.") from None
     if missing := [column for column in layout["columns"] if column not in frame]:

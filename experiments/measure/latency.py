@@ -209,14 +209,13 @@ class Bench:
         ladder["fused"] = [*EAGER, "fused"]
         if self.sweep.all_rungs:
             ladder["compiled"] = [*EAGER, "fused", "compiled"]
-            ladder["cuda_graphs"] = [*EAGER, "fused", "compiled", "cuda_graphs"]
+            below = ladder["compiled"] if self.device.type == "cuda" else EAGER  # no compile for a rung that is skipped
+            ladder["cuda_graphs"] = [*below, "cuda_graphs"]
             if self.device.type == "cpu":
                 ladder["native_step"] = best
             ladder |= {"int8_weights": [*best, "int8_weights"], "int8_kv": [*best, "int8_weights", "int8_kv"]}
         lossy_copies = 2 * costs.n_parameters(model.cfg) * self.sweep.all_rungs
         self.require(len(ladder) * costs.kv_bytes(model.cfg, context, 1, self.dtype) + lossy_copies)
-        if self.device.type != "cuda" and ladder.pop("cuda_graphs", None):  # known now, which saves compiling for it
-            ladder["cuda_graphs"] = [*EAGER, "cuda_graphs"]
         climbed = {name: fast.climb(model, rungs) for name, rungs in ladder.items()}
         rows = [{"variant": n, "status": "skipped", "note": m.skipped[n]} for n, m in climbed.items() if n in m.skipped]
         return rows + self.time(self.entries({n: m for n, m in climbed.items() if n not in m.skipped}, context, 1))

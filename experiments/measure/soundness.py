@@ -1,4 +1,4 @@
-"""What any decoder must do, whatever its parts. Each check returns nothing, or says what went wrong and where to look."""
+"""What any decoder must do, whatever its parts. A check that fails says what went wrong and where to look."""
 
 import copy
 import traceback

@@ -18,7 +18,7 @@ from experiments.render.words import Words, number
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 INK, GREY, PALE = "#222222", "#777777", "#DDDDDD"
-LINES = (
+LINES: tuple[dict[str, Any], ...] = (
     {"ls": "-", "marker": "o"},
     {"ls": "--", "marker": "s"},
     {"ls": ":", "marker": "^"},

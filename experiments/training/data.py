@@ -57,7 +57,7 @@ class Corpus:
         if (held - length) * passes < budget:
             raise LabError(
                 f"Too little text: {self.name} gives {held:,} training tokens, and the run needs {budget:,}"
-                f"{f' in at most {passes} passes' if passes > 1 else ''}. Add text, lower the budget, or raise --passes."
+                f"{f' in at most {passes} passes' if passes > 1 else ''}. Add text, train less, or raise --passes."
             )
         if min(self.n_windows(split, length) for split in SPLITS) < 1:
             raise LabError(f"Too little text: {self.name} leaves less than {length} tokens to hold out. Add text.")

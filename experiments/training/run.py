@@ -41,9 +41,8 @@ def train(
         start = f"resuming after step {trainer.step:,}" if state else "from the start"
         if state is not None:  # the kill may have come between the state and the model
             _save_model(out, cfg, corpus, state["trainer"]["model"])
-        notice(
-            f"{name}: {costs.n_parameters(cfg):,} parameters, {recipe.steps:,} steps, {recipe.tokens:,} tokens, {start}."
-        )
+        size = f"{costs.n_parameters(cfg):,} parameters, {recipe.steps:,} steps, {recipe.tokens:,} tokens"
+        notice(f"{name}: {size}, {start}.")
     held_out, losses = corpus.held_out("val", recipe.context, EVAL_TOKENS), []
     while trainer.step < recipe.steps:
         losses.append(trainer.train_step(batch_at(corpus, recipe, trainer.step)))
@@ -52,7 +51,7 @@ def train(
                 f"The loss is {losses[-1]} at step {trainer.step}: the run diverged. Lower --lr, with --restart."
             )
         if trainer.step % save_every == 0 or trainer.step == recipe.steps:
-            row = {"step": trainer.step, "tokens": trainer.step * recipe.batch * recipe.context}
+            row: Row = {"step": trainer.step, "tokens": trainer.step * recipe.batch * recipe.context}
             row |= {
                 "train_loss": sum(losses) / len(losses),
                 "val_loss": trainer.loss_by_position(held_out).mean().item(),
@@ -65,9 +64,8 @@ def train(
                         {"format_version": STATE_VERSION, "settings": settings, "trainer": whole, "log": log}, partial
                     )
                 _save_model(out, cfg, corpus, whole["model"])
-                notice(
-                    f"step {trainer.step:,}/{recipe.steps:,}: train {row['train_loss']:.4f}, held out {row['val_loss']:.4f}"
-                )
+                shown = f"train {row['train_loss']:.4f}, held out {row['val_loss']:.4f}"
+                notice(f"step {trainer.step:,}/{recipe.steps:,}: {shown}")
     return _record(log, settings, device, None if ranks.rank() else out)
 
 

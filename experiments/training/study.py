@@ -128,7 +128,7 @@ class Study:
                 if further := next_rate(losses[name]):
                     grid.append(further)
         self.recorder.result.meta["rate_at_edge"] = [name for name, tried in losses.items() if next_rate(tried)]
-        return {name: (min(tried, key=lambda lr: tried[lr]),) for name, tried in losses.items()}  # noqa: B023
+        return {name: (min(tried, key=lambda lr: tried[lr]),) for name, tried in losses.items()}
 
     def _final_runs(self, rates: dict[str, tuple[float, ...]]) -> list[Run]:
         baseline = self.plan.variants[0]

@@ -35,7 +35,10 @@ def mirror(tmp_path):
             asked.append(path)
             body = files.get(path.rpartition("/")[2]) if path.startswith("/course/tiny/resolve/") else None
             if path.startswith("/api/models/course/tiny/tree"):
-                entries = [{"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()} for n, b in files.items()]
+                entries = [
+                    {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
+                    for n, b in files.items()
+                ]
                 body = json.dumps(entries).encode()
             elif path.startswith("/api/models/course/tiny"):
                 listing = [{"rfilename": name} for name in files]

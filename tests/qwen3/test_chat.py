@@ -31,7 +31,9 @@ TURNS = [
 @pytest.fixture
 def folder(tmp_path):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
-    (checkpoint(tmp_path, max_position_embeddings=1024) / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8")
+    (checkpoint(tmp_path, max_position_embeddings=1024) / "tokenizer_config.json").write_text(
+        json.dumps(settings), "utf-8"
+    )
     return tmp_path
 
 

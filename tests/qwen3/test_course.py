@@ -14,7 +14,9 @@ def test_the_courses_config_has_its_311_keys_and_an_untied_head():
     with torch.device("meta"):
         model = qwen3.Qwen3Model(qwen3.QWEN_CONFIG_06_B)
     names = [f"att.{name}.weight" for name in ("W_query", "W_key", "W_value", "out_proj")]
-    names += [f"ff.fc{n}.weight" for n in (1, 2, 3)] + [f"{n}.scale" for n in ("norm1", "norm2", "att.q_norm", "att.k_norm")]
+    names += [f"ff.fc{n}.weight" for n in (1, 2, 3)] + [
+        f"{n}.scale" for n in ("norm1", "norm2", "att.q_norm", "att.k_norm")
+    ]
     keys = {f"trf_blocks.{layer}.{name}" for layer in range(28) for name in names}
     assert model.state_dict().keys() == keys | {"tok_emb.weight", "final_norm.scale", "out_head.weight"}
     assert sum(parameter.numel() for parameter in model.parameters()) == 751_632_384
@@ -22,7 +24,12 @@ def test_the_courses_config_has_its_311_keys_and_an_untied_head():
 
 
 def test_the_cache_has_get_update_and_reset():
-    model, ids, cache, copy = stir(qwen3.Qwen3Model(CONFIG)), random_ids(1, 6), qwen3.KVCache(2), qwen3.KVCache(n_layers=2)
+    model, ids, cache, copy = (
+        stir(qwen3.Qwen3Model(CONFIG)),
+        random_ids(1, 6),
+        qwen3.KVCache(2),
+        qwen3.KVCache(n_layers=2),
+    )
     assert cache and cache.get(0) is None
     model(ids[:, :5], cache=cache)
     assert [tuple(tensor.shape) for tensor in cache.get(1)] == [(1, 2, 5, 8)] * 2

@@ -33,7 +33,7 @@ def devices(result: Result, pen: Pen) -> Drawing | None:
         label=[f"{t.folder}: {t.device}, {t.dtype}, {t.context:,.0f} × {t.batch:.0f}" for t in rows.itertuples()]
     )
     figure, axes = pen.panels(2, height=1.4 + 0.9 * rows["label"].nunique(), share_y=True)
-    legend = {}
+    legend: dict[str, object] = {}
     for ax, (variant, phase) in zip(axes, (("prefill", "prefill"), ("eager", "decode")), strict=True):
         table = (
             rows[rows["variant"] == variant]
@@ -45,7 +45,10 @@ def devices(result: Result, pen: Pen) -> Drawing | None:
         ax.set(title=say.term(phase), xlabel=say("axis.tokens_a_second"))
     pen.legend(figure, legend)
     sentences = [
-        say("devices.model", model=pen.name(str(name)), best=own.loc[own["mid"].idxmax(), "folder"], times=number(own["mid"].max() / own["mid"].min()))
+        say(
+            "devices.model", model=pen.name(str(name)), best=own.loc[own["mid"].idxmax(), "folder"],
+            times=number(own["mid"].max() / own["mid"].min()),
+        )
         for name, own in rows[rows["variant"] == "eager"].groupby("model", sort=False)
         if len(own) > 1
     ]  # fmt: skip

@@ -87,7 +87,8 @@ def kernels(result: Result, pen: Pen) -> Drawing | None:
 def kernel_finding(table: pd.DataFrame, say: Words) -> str:
     return say(
         "kernels.finding", part=table["part"].iloc[0], against=table["against"].iloc[0], cases=len(table),
-        faster=int((table["high"] < 1).sum()), slower=int((table["low"] > 1).sum()), low=table["mid"].min(), high=table["mid"].max(),
+        faster=int((table["high"] < 1).sum()), slower=int((table["low"] > 1).sum()),
+        low=table["mid"].min(), high=table["mid"].max(),
     )  # fmt: skip
 
 
@@ -107,7 +108,8 @@ def swaps(result: Result, pen: Pen) -> Drawing | None:
         key: say.listing(f"{t.variant} ({t.mid - 1:+.1%})" for t in table[chosen].itertuples())
         for key, chosen in groups.items()
     }
-    return Drawing(figure, table, say("swaps.finding", **named))
+    caveat = say("swaps.eager") * (not result.meta["settings"]["all_rungs"])
+    return Drawing(figure, table, say.sentences(say("swaps.finding", **named), caveat))
 
 
 def norm_error(result: Result, pen: Pen) -> Drawing:

@@ -102,7 +102,10 @@ def step_time(result: Result, pen: Pen) -> Drawing | None:
     pen.legend(figure, _model_keys(table, pen) | _lines_by_model(ax, milliseconds(table), variants, pen))
     ax.set(xlabel=say("step_time.position"), ylabel=say("axis.ms_a_token"))
     sentences = [
-        say("step_time.model", model=pen.name(name), context=int(a["context"]), slow=number(a["ms"]), quick=number(b["ms"]), times=number(a["ms"] / b["ms"]))
+        say(
+            "step_time.model", model=pen.name(name), context=int(a["context"]), slow=number(a["ms"]),
+            quick=number(b["ms"]), times=number(a["ms"] / b["ms"]),
+        )
         for name, a, b in pairs
     ]  # fmt: skip
     return Drawing(
@@ -138,6 +141,8 @@ def ladder(result: Result, pen: Pen) -> Drawing | None:
             "ladder.model", model=pen.name(name), context=int(context), rung=say.term(best.name),
             times=number(best["mid"] / own.loc["concat_cache", "mid"]),
         ))  # fmt: skip
+        if len(rivals := exact.index[exact["high"] >= best["low"]].drop(best.name)):
+            sentences.append(say("ladder.rivals", rungs=say.listing(map(say.term, rivals))))
     skipped = table[table["status"] == "skipped"].drop_duplicates(["variant", "note"])
     sentences += [
         say("ladder.skipped", rung=say.term(t.variant), reason=say.term(t.note)) for t in skipped.itertuples()
@@ -242,7 +247,8 @@ def batching(result: Result, pen: Pen) -> Drawing | None:
         if len(gains):
             sentences.append(say(
                 "batching.model", model=pen.name(name), small=int(grid.columns[0]), large=int(grid.columns[-1]),
-                short=int(gains.index[0]), long=int(gains.index[-1]), first=number(gains.iloc[0]), last=number(gains.iloc[-1]),
+                short=int(gains.index[0]), long=int(gains.index[-1]),
+                first=number(gains.iloc[0]), last=number(gains.iloc[-1]),
             ))  # fmt: skip
     keys = {
         say("batching.batch", batch=int(b)): Line2D([], [], color=GREY, **LINES[i % len(LINES)])

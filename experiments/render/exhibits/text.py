@@ -18,7 +18,8 @@ def tokenizers(result: Result, pen: Pen) -> Drawing:
     pen.legend(figure, legend)
     sentences = [
         say(
-            "tokenizers.file", data=name, best=pen.name(own.loc[own["bits_per_byte"].idxmin(), "model"]), bits=own["bits_per_byte"].min(),
+            "tokenizers.file", data=name, best=pen.name(own.loc[own["bits_per_byte"].idxmin(), "model"]),
+            bits=own["bits_per_byte"].min(),
             tokens=say.listing(f"{pen.name(t.model)} {t.tokens_per_character:.2f}" for t in own.itertuples()),
         )
         for name, own in rows.groupby("data", sort=False)

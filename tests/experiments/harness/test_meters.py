@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 
@@ -61,8 +62,6 @@ def test_gib_and_gb_never_mix():
 
 
 def test_the_terminal_obeys_no_escape_and_no_markup(capsys):
-    import pandas as pd
-
     terminal.show_table(pd.DataFrame({"model": ["[bold]a\x1b[2J"]}), "title\x07")
     shown = capsys.readouterr().out
     assert "[bold]a\\x1b[2J" in shown and "\x07" not in shown

@@ -24,7 +24,7 @@ def sweep(folder, stop_at=None, settings=None):
 
 def test_an_interrupted_sweep_goes_on_and_a_finished_one_starts_anew(tmp_path):
     assert [sweep(tmp_path, stop_at=3), sweep(tmp_path)] == [[1, 2], [3]]
-    assert results.load(tmp_path, "sweep").rows["value"].tolist() == [1 / 3, 2 / 3, 1]
+    assert results.load(tmp_path, "sweep").rows["value"].tolist() == pytest.approx([1 / 3, 2 / 3, 1], rel=1e-14)
     assert sweep(tmp_path, stop_at=2) == [1]
     assert sweep(tmp_path, settings={"other": 1}) == [1, 2, 3]
 
@@ -56,7 +56,10 @@ def test_a_newer_result_is_neither_read_nor_overwritten(tmp_path):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda text: text.rsplit("\n", 2)[0], "2 of its 3 rows"), (lambda text: text.replace(",", ";"), "comma-separated")],
+    [
+        (lambda text: text.rsplit("\n", 2)[0], "2 of its 3 rows"),
+        (lambda text: text.replace(",", ";"), "comma-separated"),
+    ],
 )
 def test_a_damaged_table_is_named(tmp_path, spoil, message):
     sweep(tmp_path)

@@ -56,7 +56,8 @@ def test_a_file_from_windows_scores_as_the_clean_one(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(TEXT.encode("gbk"), "not UTF-8"), ("Hi".encode("utf-16-le"), "UTF-16"), (b"", "fewer than 2")]
+    ("content", "message"),
+    [(TEXT.encode("gbk"), "not UTF-8"), ("Hi".encode("utf-16-le"), "UTF-16"), (b"", "fewer than 2")],
 )
 def test_a_file_that_is_not_utf8_text_is_named(folder, tmp_path, content, message):
     (tmp_path / "text.txt").write_bytes(content)

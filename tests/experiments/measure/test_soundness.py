@@ -52,7 +52,9 @@ def test_all_32_mixes_compile(cfg):
     assert not faults(cfg, compiles=True)
 
 
-@pytest.mark.parametrize("change", ["position={}:ALiBi", "position={}:SlidingWindow", "ffn={}:ReLUSquared", "position=none"])
+@pytest.mark.parametrize(
+    "change", ["position={}:ALiBi", "position={}:SlidingWindow", "ffn={}:ReLUSquared", "position=none"]
+)
 def test_the_examples_are_sound_and_compile(change):
     assert not faults(specs.parse(f"qwen3-0.6b+{change.format(EXAMPLES)}").cfg, compiles=True)
 
@@ -80,7 +82,9 @@ def test_the_window_example_is_transformers_sliding_window(tmp_path):
     from transformers import AutoModelForCausalLM
 
     plain, ids = lively(QWEN3), random_ids(1, 40)
-    windowed = common.Decoder(replace(QWEN3, position=specs.split(f"x+position={EXAMPLES}:SlidingWindow")[1]["position"]))
+    windowed = common.Decoder(
+        replace(QWEN3, position=specs.split(f"x+position={EXAMPLES}:SlidingWindow")[1]["position"])
+    )
     windowed.load_state_dict(plain.state_dict())
     qwen3.export(plain, tmp_path)
     options = {"sliding_window": 16, "use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}

@@ -60,7 +60,7 @@ def test_a_study_searches_then_uses_fresh_seeds_and_resumes(corpus, tmp_path, mo
         study(corpus).measure("ablation", tmp_path)
     resumed = study(corpus).measure("ablation", tmp_path)
     assert len(calls) == len(whole.meta["cells"]) + 1
-    assert resumed.rows["val_loss"].tolist() == whole.rows["val_loss"].tolist()
+    assert resumed.rows["val_loss"].tolist() == pytest.approx(whole.rows["val_loss"].tolist(), rel=1e-14)
     with pytest.raises(LabError, match="would be lost"):
         study(corpus, profile=replace(SMALL, batch=2)).measure("ablation", tmp_path)
 

@@ -33,7 +33,8 @@ def losses(corpus, **changes):
 
 
 @pytest.mark.parametrize(
-    ("technique", "tolerance"), [({"accumulate": 4}, 1e-5), ({"checkpointing": True}, 1e-6), ({"precision": "bfloat16"}, 0.01)]
+    ("technique", "tolerance"),
+    [({"accumulate": 4}, 1e-5), ({"checkpointing": True}, 1e-6), ({"precision": "bfloat16"}, 0.01)],
 )
 def test_a_technique_leaves_the_losses_alone(corpus, technique, tolerance):
     plain = losses(corpus)
@@ -69,7 +70,9 @@ def test_a_killed_run_resumes_to_the_same_weights_and_then_generates(text_file, 
     assert results.load(tmp_path / "killed", "train").rows.equals(results.load(tmp_path / "whole", "train").rows)
 
     generate.main(["--models", str(tmp_path / "killed"), "--prompt", "注意力"])
-    evaluate.main(["--models", str(tmp_path / "killed"), "--data", str(text_file), "--max-windows", "20", "--out", str(tmp_path)])
+    evaluate.main(
+        ["--models", str(tmp_path / "killed"), "--data", str(text_file), "--max-windows", "20", "--out", str(tmp_path)]
+    )
     assert "注意力" in capsys.readouterr().out and results.load(tmp_path, "evaluate").rows["perplexity"][0] < 100
     with pytest.raises(LabError, match="steps was 60"):
         train.main(options(text_file, tmp_path / "killed", "gpt2", 61))
