@@ -18,9 +18,8 @@ def main(argv: cli.Arguments = None) -> None:
     dtypes = [devices.pick_dtype(name, device) for name in args.dtype]
     table = fit.measure(models, memory, args.context, args.batch, dtypes, device, out).rows.drop(columns="cell")
     for part in ("weight", "kv", "other", "peak"):
-        table.insert(
-            table.columns.get_loc("longest_context"), f"{part} GiB", table.pop(f"{part}_bytes").astype(float) / 2**30
-        )
+        gibibytes = table.pop(f"{part}_bytes").astype(float) / 2**30
+        table.insert(table.columns.get_loc("longest_context"), f"{part} GiB", gibibytes)
     show_table(table, f"In {memory / 2**30:.4g} GiB. Traced: tensors only, so leave room for the driver and the system")
     if args.dtype == ["auto"] and device.type == "cpu":
         notice("This is float32, the CPU's default. For a GPU's usual 16 bits, add --dtype bfloat16.")

@@ -17,7 +17,7 @@ from common.files import text_chunks
 from common.generation import check_context
 from experiments.harness import cli, devices, memory, results, specs
 from experiments.harness.results import Row
-from experiments.harness.terminal import notice, printable, show_table
+from experiments.harness.terminal import notice, printable, readable, show_table
 
 DEFAULT_NEW_TOKENS = {"text": 64, "chat": 1024}  # thinking takes hundreds of tokens
 MAX_PROMPT_CHARACTERS = 4_000_000  # far past any context, and refused before it is tokenised
@@ -180,8 +180,7 @@ def parse(argv: cli.Arguments) -> argparse.Namespace:
         parser.error("give --prompt TEXT, --prompt-file FILE or --chat")
     if not all(args.prompt):
         raise LabError("The prompt is empty. To start a new document, use --prompt '<|endoftext|>'.")
-    # Under a locale that isn't UTF-8, the bytes of an argument arrive as surrogates.
-    args.prompt = [text.encode("utf-8", "surrogateescape").decode("utf-8", "replace") for text in args.prompt]
+    args.prompt, args.system = list(map(readable, args.prompt)), args.system and readable(args.system)
     return args
 
 

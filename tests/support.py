@@ -36,6 +36,7 @@ REAL_GPT2, SMOL, SMOL_CHAT = (
     "HuggingFaceTB/SmolLM2-135M",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
 )
+HOSTILE = "<b>$x$|=1"
 TEXTS = [
     "Hello, world! It's 2026; we've   spaces.\n\n",
     "你好，世界！键值缓存让解码更快。",

@@ -22,7 +22,7 @@ import torch
 from common import LabError
 from common.files import read_json, replacing, write_json
 from experiments.harness import devices
-from experiments.harness.terminal import notice, progress
+from experiments.harness.terminal import notice, progress, readable
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -205,6 +205,6 @@ def _command() -> str:
     module = getattr(sys.modules["__main__"].__spec__, "name", "")
     if not module.startswith("experiments."):
         return "called from Python"
-    words = [word.encode("utf-8", "surrogateescape").decode("utf-8", "replace") for word in sys.argv[1:]]
+    words = map(readable, sys.argv[1:])
     ranks = os.environ.get("LOCAL_WORLD_SIZE")
     return shlex.join([*(["torchrun", "--nproc-per-node", ranks] if ranks else ["python"]), "-m", module, *words])

@@ -21,7 +21,7 @@ from common.config import SLOTS
 from common.hub import CONFIG_FILES, HubConfig, is_hub_id, locate
 from experiments.harness import devices
 from experiments.harness.random_weights import random_model
-from experiments.harness.terminal import notice
+from experiments.harness.terminal import notice, readable
 from gpt2.model import spare_kv_groups
 
 PRESETS: dict[str, tuple[Config, str]] = {  # name -> its shape, and its release on the hub
@@ -121,7 +121,7 @@ def parse(text: str, *, pretrained: bool = False) -> Spec:
             notice(f"{text} changes the checkpoint, so it keeps the shape and gets random weights.")
         source = None
     require_buildable(cfg, text)
-    return Spec(text, cfg, source)
+    return Spec(readable(text), cfg, source)
 
 
 def require_buildable(cfg: Config, name: str) -> None:

@@ -16,8 +16,13 @@ Item = TypeVar("Item")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def readable(text: str) -> str:
+    """Under a locale that isn't UTF-8, the bytes of an argument or a file's name arrive as surrogates."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)
+    return _CONTROL.sub(lambda found: repr(found.group())[1:-1], readable(text))
 
 
 def notice(message: str) -> None:
@@ -25,24 +30,34 @@ def notice(message: str) -> None:
 
 
 def format_cell(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
     if value is None or value is pd.NA or value != value:
         return "–"
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
     return f"{value:,}" if type(value) is int else str(value)
 
 
 def show_table(frame: pd.DataFrame, title: str) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in frame.columns:
-        justify = "right" if pd.api.types.is_numeric_dtype(frame[name]) else "left"
-        table.add_column(Text(printable(str(name))), justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for row in frame.astype(object).itertuples(index=False):
-        table.add_row(*(Text(printable(format_cell(value))) for value in row))
+    """A table too wide for the terminal is shown in parts, each with the first column: no number is ever folded."""
+    names = [Text(printable(str(name))) for name in frame]
+    columns = [[Text(printable(format_cell(value))) for value in frame[name].astype(object)] for name in frame]
+    widths = [2 + max(text.cell_len for text in (name, *cells)) for name, cells in zip(names, columns, strict=True)]
+    console, parts = Console(width=None if sys.stdout.isatty() else 220), [[0]]
+    for index in range(1, len(names)):
+        if len(parts[-1]) > 1 and sum(widths[i] for i in (*parts[-1], index)) > console.width:
+            parts.append([0])
+        parts[-1].append(index)
     print(f"\n{printable(title)}")
-    Console(width=None if sys.stdout.isatty() else 220).print(table)
+    for part in parts:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for index in part:
+            is_number = pd.api.types.is_numeric_dtype(frame.iloc[:, index])
+            table.add_column(names[index], justify="right" if is_number else "left", overflow="fold")
+        for row in zip(*(columns[index] for index in part), strict=True):
+            table.add_row(*row)
+        console.print(table, "")
 
 
 def progress(items: Sequence[Item], what: str) -> Iterator[Item]:

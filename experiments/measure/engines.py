@@ -1,5 +1,6 @@
 """Three programs behind one interface, each on the same weights: ours, transformers and llama.cpp."""
 
+import inspect
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -42,6 +43,8 @@ class Transformers:
         self.model, self.compiled = model, compiled
         mode = "reduce-overhead" if model.device.type == "cuda" else None
         self.step = torch.compile(model.forward, mode=mode, dynamic=False) if compiled else model.forward
+        # Its name depends on the version, and forward would swallow the wrong one.
+        self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def start(self, prompt: list[int], capacity: int) -> Tensor:
         import transformers
@@ -51,14 +54,14 @@ class Transformers:
             transformers.StaticCache(config, capacity) if self.compiled else transformers.DynamicCache(config=config)
         )
         ids = torch.tensor([prompt], device=self.model.device)
-        logits = self.model(ids, past_key_values=self.cache, logits_to_keep=1).logits[0, -1]
+        logits = self.model(ids, logits_to_keep=1, **{self.cache_name: self.cache}).logits[0, -1]
         self.token, self.length = int(logits.argmax()), len(prompt)
         return logits
 
     def decode(self, steps: int) -> None:
         for _ in range(steps):
             ids, position = (torch.tensor([[n]], device=self.model.device) for n in (self.token, self.length))
-            logits = self.step(ids, past_key_values=self.cache, position_ids=position).logits
+            logits = self.step(ids, position_ids=position, **{self.cache_name: self.cache}).logits
             self.token, self.length = int(logits[0, -1].argmax()), self.length + 1
 
 

@@ -17,7 +17,7 @@ from experiments.harness import memory, timing
 from experiments.harness.devices import dtype_name
 from experiments.harness.results import Recorder, Result, Row
 from experiments.harness.specs import Spec
-from experiments.harness.terminal import notice
+from experiments.harness.terminal import notice, readable
 
 LOGIT_ROWS = 256  # tokens a pass: a whole window of Qwen3's logits would take 600 MB
 LOSSY_VARIANTS = {"int8_weights": ["int8_weights"], "int8_kv": ["int8_kv"], "int8_both": list(fast.LOSSY)}
@@ -103,7 +103,8 @@ def measure(
         )
     if stride > window:
         raise LabError(f"A stride of {stride:,} would skip text between windows of {window:,}. Lower --stride.")
-    names = {path: path.name if [p.name for p in paths].count(path.name) == 1 else str(path) for path in paths}
+    bare = [path.name for path in paths]
+    names = {path: readable(path.name if bare.count(path.name) == 1 else str(path)) for path in paths}
     tokenizers = {spec: spec.tokenizer() for spec in models}
     texts = {(spec, path): count_text(path, tokenizers[spec]) for spec in models for path in names}
     settings = {

@@ -9,6 +9,7 @@ from common import Config, costs
 from common.checkpoint import describe
 from experiments.harness import memory
 from experiments.harness.results import Recorder, Result, Row
+from experiments.harness.terminal import readable
 from experiments.training import ranks
 from experiments.training.trainer import Recipe, Trainer
 
@@ -29,7 +30,7 @@ def measure(
         "DDP": (spread, "ddp"),
         "FSDP2": (spread, "fsdp"),
     }
-    settings = {"model": name, "config": describe(cfg), "parameters": costs.n_parameters(cfg), "batch": batch}
+    settings = {"model": readable(name), "config": describe(cfg), "parameters": costs.n_parameters(cfg), "batch": batch}
     settings |= {"context": context, "half": half, "ranks": ranks.size(), "accumulation": ACCUMULATION}
     basis = dict.fromkeys(("held_bytes", "peak_bytes"), memory.METERS[device.type])
     recorder = Recorder("train_memory", None if ranks.rank() else out, device, settings, basis)

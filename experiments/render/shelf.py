@@ -9,6 +9,7 @@ import pandas as pd
 from common import LabError
 from experiments.harness import results
 from experiments.harness.results import Result
+from experiments.harness.terminal import readable
 from experiments.render.exhibits.devices import speeds
 from experiments.render.gallery import model_names
 from experiments.render.outline import COMMANDS
@@ -28,7 +29,7 @@ class Shelf:
         try:
             found = results.load(folder, name)
         except LabError as error:
-            self.problems[f"{prefix}{name}.json"] = str(error).replace(str(folder / name), prefix + name)
+            self.problems[f"{prefix}{name}.json"] = readable(str(error).replace(str(folder / name), prefix + name))
             return None
         return found if "rows" in found.tables else None
 
@@ -36,7 +37,7 @@ class Shelf:
         folders = list(dict.fromkeys(folder.resolve() for folder in folders))
         tables, names = [], [folder.name for folder in folders]
         for folder in folders:
-            label = folder.name if names.count(folder.name) == 1 else f"{folder.parent.name}/{folder.name}"
+            label = readable(folder.name if names.count(folder.name) == 1 else f"{folder.parent.name}/{folder.name}")
             if not results.exists(folder, "latency"):
                 self.problems[f"{label}/latency.json"] = "There is no such file. Run experiments.report on that device."
             elif found := self._load(folder, "latency", f"{label}/"):

@@ -101,8 +101,9 @@ def speed_ups(result: Result) -> pd.DataFrame:
             for engine, width in matches.get(str(weights), [("transformers", None), ("llama.cpp", "F16")]):
                 peer = cell[(cell["engine"] == engine) & ((cell["weights"] == width) | (width is None))]
                 if len(peer):
-                    width, mode = peer.groupby(["weights", "mode"])["seconds"].median().idxmin()
-                    best = peer[(peer["weights"] == width) & (peer["mode"] == mode)]
+                    typical = peer.groupby(["weights", "mode"])["seconds"].transform("median")
+                    best = peer[typical == typical.min()].drop_duplicates("repeat")
+                    width, mode = best["weights"].iloc[0], best["mode"].iloc[0]
                     known = {"model": model, "phase": phase, "context": context, "ours": weights}
                     found.append({**known, "peer": f"{engine} {width}", "mode": mode, **ratio(best, ours)})
     return pd.DataFrame(found, columns=["model", "phase", "context", "ours", "peer", "mode", *MIDDLE])

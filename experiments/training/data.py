@@ -16,6 +16,7 @@ from torch import Tensor
 from common import LabError
 from common.files import cache_folder, replacing, text_chunks
 from common.tokenizer import cut_between_tokens
+from experiments.harness.terminal import readable
 
 SPLITS = ("train", "tune", "val")  # `tune` picks the learning rate; `val` is only ever reported
 PIECE = 4096  # characters. Of every 20 pieces, one is held out for `tune` and one for `val`
@@ -68,7 +69,7 @@ def prepare(paths: Sequence[Path] | None, vocab_size: int, cache: Path | None = 
     if not 257 <= vocab_size <= 65_536:
         raise LabError(f"The vocabulary must have 257 to 65,536 tokens, not {vocab_size}.")
     files = _user_files(paths) if paths else _standard_library()
-    name = ", ".join(path.name for path in paths) if paths else "the Python standard library"
+    name = ", ".join(readable(path.name) for path in paths) if paths else "the Python standard library"
     digest, n_pieces = hashlib.sha256(), 0
     for _, piece in _pieces(files):
         digest.update(piece.encode())

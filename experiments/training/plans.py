@@ -13,6 +13,7 @@ import qwen3
 from common import Config, LabError, costs
 from experiments.harness import specs
 from experiments.harness.shapes import Shape, match_parameters, resize
+from experiments.harness.terminal import readable
 
 CONTROL = "control"
 LENGTH_FACTOR = 4  # the length study tests this far past the training length
@@ -133,12 +134,12 @@ def shrunken(text: str, shape: Shape | None, **fixed: Any) -> Config:
 def _from_specs(models: Sequence[str], shape: Shape, match: bool) -> Plan:
     if len(models) < 2:
         raise LabError("An ablation compares: give two specs or more, the baseline first, as in gpt2 gpt2+ffn=swiglu.")
-    variants = [Variant(models[0], shrunken(models[0], shape))]
+    variants = [Variant(readable(models[0]), shrunken(models[0], shape))]
     for text in models[1:]:
         cfg = shrunken(text, shape)
         if match and not specs.split(text)[1].keys() & {"hidden_dim", "emb_dim", "n_layers"}:
             cfg = match_parameters(cfg, variants[0].cfg)
-        variants.append(Variant(text, cfg, models[0]))
+        variants.append(Variant(readable(text), cfg, variants[0].name))
     for variant in variants:
         if variant.cfg.vocab_size < shape.vocab_size or variant.cfg.context_length < shape.context_length:
             raise LabError(f"{variant.name} is too small for this profile's vocabulary or context. Drop that change.")

@@ -14,7 +14,7 @@ from common import Config, LabError, checkpoint, costs
 from common.files import replacing
 from experiments.harness import results
 from experiments.harness.results import Recorder, Result, Row
-from experiments.harness.terminal import notice
+from experiments.harness.terminal import notice, readable
 from experiments.training import ranks
 from experiments.training.data import Corpus
 from experiments.training.trainer import Recipe, Trainer, batch_at
@@ -28,7 +28,7 @@ def train(
     name: str, cfg: Config, recipe: Recipe, corpus: Corpus, device: torch.device, out: Path, *,
     parallel: str = "none", save_every: int = 100, restart: bool = False,
 ) -> Result:  # fmt: skip
-    settings = {"model": name, **checkpoint.describe(cfg), **asdict(recipe), "data_sha256": corpus.sha256}
+    settings = {"model": readable(name), **checkpoint.describe(cfg), **asdict(recipe), "data_sha256": corpus.sha256}
     state = None if restart else _earlier_state(out, settings)
     if (out / "config.json").exists() and not checkpoint.is_checkpoint(out):
         raise LabError(f"{out} holds a checkpoint of another kind, which this would overwrite. Choose another --out.")

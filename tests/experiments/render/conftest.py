@@ -1,0 +1,29 @@
+from dataclasses import replace
+
+import pytest
+
+from experiments import report
+from experiments.harness import results, specs
+from experiments.measure import kv_memory, latency
+from experiments.render.outline import COMMANDS
+from tests.support import GPT2, HOSTILE, QWEN3, ROOT
+
+
+@pytest.fixture(scope="package")
+def folder(tmp_path_factory):
+    """A report, measured here, on two tiny models of which one has a hostile name."""
+    out = tmp_path_factory.mktemp("report")
+    sweep = replace(latency.PROFILES["quick"], contexts=(16, 200, 64), batches=(1, 2), repeats=2, prefill_repeats=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(specs.PRESETS, HOSTILE, (GPT2, ""))
+        patch.setitem(specs.PRESETS, "qwen3-tiny", (replace(QWEN3, context_length=256), ""))
+        patch.setitem(latency.PROFILES, "quick", sweep)
+        patch.setitem(kv_memory.PROFILES, "quick", ((16, 200), (1,)))
+        report.main(["--models", HOSTILE, "qwen3-tiny", "--device", "cpu", "--out", str(out)])
+    return out
+
+
+@pytest.fixture
+def reference():
+    """The committed CPU run, to be changed at will."""
+    return {name: results.load(ROOT / "reports" / "cpu", name) for name in COMMANDS}

@@ -1,0 +1,87 @@
+"""Findings and verdicts follow the data: each test changes the reference run, and expects them to change."""
+
+import pytest
+
+from experiments.render import claims, gallery, summaries
+from experiments.render.exhibits import memory, parts, speed, training
+from experiments.render.pen import Pen
+from experiments.render.words import Words
+
+
+def verdict(claim, results):
+    return claim(results, Words("en"))[0]
+
+
+def finding(draw, result):
+    with gallery.styled():
+        return draw(result, Pen("en", gallery.model_names([result]))).finding
+
+
+def scale(result, where, column, factor, table="rows"):
+    rows = result.tables[table]
+    rows[column] = rows[column].astype(float)
+    rows.loc[rows.eval(where), column] *= factor
+
+
+@pytest.mark.parametrize(
+    ("claim", "before", "where", "factor", "after"),
+    [
+        (claims.gqa_halves, "holds", "variant == 'qwen3-0.6b'", 2, "wrong"),
+        (claims.gqa_saves, "wrong", "variant == 'qwen3-32b'", 7, "holds"),
+        (claims.triple_width_offsets, "wrong", "variant == 'SwiGLU 3x'", 8 / 9, "holds"),
+        (claims.config_is_06b, "condition", "variant == 'course untied'", 0.8, "holds"),
+        (claims.rmsnorm_needs_float32, "condition", "variant == 'bfloat16'", 1000, "holds"),
+        (claims.order_matters, "condition", "variant == 'after, uneven gain'", 0, "wrong"),
+    ],
+)
+def test_a_numerical_verdict_follows_its_numbers(reference, claim, before, where, factor, after):
+    assert verdict(claim, reference) == before
+    scale(reference["numerics"], where, "value", factor)
+    assert verdict(claim, reference) == after
+
+
+def test_a_timed_verdict_follows_its_times(reference):
+    assert verdict(claims.expand_avoids_copy, reference) == "wrong"
+    scale(reference["latency"], "variant == 'expand + reshape'", "extra_bytes", 0)
+    assert verdict(claims.expand_avoids_copy, reference) == "holds"
+    for factor, expected in ((1e3, "wrong"), (1e-6, "condition")):
+        scale(reference["latency"], "study == 'kernels' and variant == 'RMSNorm'", "seconds", factor)
+        assert verdict(claims.rmsnorm_is_faster, reference) == expected
+
+
+@pytest.mark.parametrize(
+    ("claim", "name", "variant", "table", "column"),
+    [
+        (claims.swiglu_wins, "ablation", "SwiGLU", "rows", "val_loss"),
+        (claims.gqa_quality, "study_kv_heads", "GQA 2", "rows", "val_loss"),
+        (claims.large_base_helps, "study_length", "RoPE 1e6", "positions", "loss"),
+    ],
+)
+def test_a_tiny_model_supports_a_claim_at_its_scale_and_never_makes_it_wrong(
+    reference, claim, name, variant, table, column
+):
+    for factor, expected in ((0.5, "condition"), (4, "not resolved")):
+        scale(reference[name], f"variant == '{variant}'", column, factor, table)
+        found, evidence = claim(reference, Words("en"))
+        assert found == expected and "non-embedding parameters" in evidence
+
+
+def test_the_quick_profile_concludes_nothing(reference):
+    reference["ablation"].meta["settings"]["profile"] = "quick"
+    assert set(summaries.effects(reference["ablation"])["verdict"]) == {"too small"}
+    assert verdict(claims.swiglu_wins, reference) == "not resolved"
+
+
+@pytest.mark.parametrize(
+    ("draw", "name", "where", "column", "factor", "words"),
+    [
+        (memory.kv_context, "kv_memory", "context > 0", "kv_bytes_measured", 2, "formula in 3 of"),
+        (parts.swaps, "latency", "study == 'swaps' and variant == 'RMSNorm'", "seconds", 0.1, "Faster: RMSNorm"),
+        (speed.ladder, "latency", "study == 'ladder' and variant == 'fused'", "seconds", 0.01, "A * marks"),
+        (training.forest, "ablation", "variant == 'control'", "val_loss", 2, "control differs"),
+    ],
+)
+def test_a_finding_follows_its_data(reference, draw, name, where, column, factor, words):
+    assert words not in finding(draw, reference[name])
+    scale(reference[name], where, column, factor)
+    assert words in finding(draw, reference[name])

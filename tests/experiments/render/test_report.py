@@ -1,0 +1,93 @@
+import re
+import shutil
+import string
+from xml.etree import ElementTree
+
+import pytest
+from matplotlib.image import imread
+
+import common
+from experiments import report
+from experiments.harness import results
+from experiments.render import gallery, outline, summaries, walkthrough, words
+from experiments.render.excerpts import excerpt
+from experiments.render.pen import Pen
+from tests.support import HOSTILE, ROOT, edit_json
+
+
+def svg_text(path):
+    return "".join(ElementTree.parse(path).getroot().itertext())
+
+
+def test_each_figure_has_its_files_in_both_languages(folder):
+    names = [path.stem for path in (folder / "figures").glob("*.csv")]
+    assert {"architecture", "kv_context", "kv_waterfall", "roofline", "ladder", "kv_heads", "batching"} < set(names)
+    for name in names:
+        assert re.search("[一-鿿]", svg_text(folder / "figures" / f"{name}.zh.svg")), name
+        assert imread(folder / "figures" / f"{name}.png").shape[:2] == (1080, 1920)
+
+
+def test_a_hostile_name_stays_text(folder):
+    assert HOSTILE in svg_text(folder / "figures" / "kv_context.svg")
+    assert HOSTILE in set(results.load(folder, "kv_memory").rows["model"])
+    for name in ("index.md", "index.zh.md"):
+        prose = "\n".join(line for line in (folder / name).read_text("utf-8").splitlines() if line[:4] != "    ")
+        assert r"\<b\>\$x\$\|=1" in prose and HOSTILE not in prose
+
+
+def test_what_hasnt_run_shows_its_command(folder):
+    page = (folder / "index.md").read_text("utf-8")
+    assert "python -m experiments.ablation --profile laptop --study qknorm" in page and "**not run**" in page
+
+
+def test_a_cell_past_the_context_is_a_row_and_is_mentioned(folder):
+    decode = summaries.study(results.load(folder, "latency"), "decode")
+    assert set(decode.query("model == @HOSTILE and context == 200")["status"]) == {"past_context"}
+    assert "200 × 1 (past the model's context)" in (folder / "index.md").read_text("utf-8")
+
+
+def test_a_redraw_runs_no_model_names_bad_files_and_compares_devices(folder, tmp_path, monkeypatch):
+    own, other = (shutil.copytree(folder, tmp_path / name) for name in ("laptop", "T4 班"))
+    edit_json(own / "latency.json", format_version=99)
+    (own / "kv_memory.csv").write_text("model\n", encoding="utf-8")
+    monkeypatch.delattr(common.Decoder, "run")
+    report.main(["--out", str(own), "--compare", str(other), str(folder), "--device", "cpu"])
+    page = (own / "index.html").read_text("utf-8")
+    assert "newer release" in page and "kv_memory.csv lacks the column" in page
+    assert 'id="figure-norm_error"' in page and "T4 班" in svg_text(own / "figures" / "devices.svg")
+
+
+def test_without_a_chinese_font_the_slides_are_english_and_say_so(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(gallery, "cjk_font", lambda: None)
+    gallery.write_figures(results.load(folder, "numerics"), tmp_path)
+    figures = tmp_path / "figures"
+    assert (figures / "norm_error.zh.png").read_bytes() == (figures / "norm_error.png").read_bytes()
+    assert "相对误差" in svg_text(figures / "norm_error.zh.svg") and "No Chinese font" in capsys.readouterr().err
+
+
+def test_both_languages_have_every_sentence_with_the_same_values():
+    for key, texts in words.catalogue().items():
+        en, zh = ({part[1] for part in string.Formatter().parse(texts[side]) if part[1]} for side in words.LANGUAGES)
+        assert en == zh, key
+
+
+def test_every_excerpt_is_still_in_the_source():
+    found = [excerpt(exhibit.code) for exhibit in outline.EXHIBITS if exhibit.code]
+    found += [stop["code"] for chapter in walkthrough.chapters() for stop in chapter["stop"]]
+    assert len(found) > 30 and not [piece.place for piece in found if "no longer defines" in piece.code]
+
+
+def test_a_model_keeps_its_colour_whatever_else_is_drawn():
+    first, second = Pen("en", ["gpt2", "qwen3-0.6b"]), Pen("zh", ["other", "Qwen/Qwen3-0.6B", "openai-community/gpt2"])
+    assert first.colour("gpt2") == second.colour("openai-community/gpt2") != first.colour("qwen3-0.6b")
+    assert first.colour("qwen3-0.6b") == second.colour("Qwen/Qwen3-0.6B") != second.colour("other")
+
+
+@pytest.mark.slow
+def test_the_committed_results_redraw_whole_to_the_committed_findings(tmp_path):
+    committed = ROOT / "reports" / "cpu"
+    copy = shutil.copytree(committed, tmp_path / "cpu", ignore=shutil.ignore_patterns("figures", "*.md", "*.html"))
+    report.main(["--redraw", "--out", str(copy)])
+    before, after = ((home / "index.md").read_text("utf-8") for home in (committed, copy))
+    assert "left out" not in after and "Not run yet" not in after
+    assert re.findall("^> .*", after, re.M) == re.findall("^> .*", before, re.M)

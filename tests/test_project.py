@@ -1,0 +1,82 @@
+"""The manual and the package, as a new user meets them."""
+
+import importlib
+import re
+import runpy
+import shlex
+
+import pytest
+
+from experiments.harness import cli, specs
+from tests.support import GPT2_SPEC, REAL_GPT2, ROOT, python
+
+PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
+    assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+def test_every_command_in_the_manual_has_valid_options_and_presets(monkeypatch):
+    class Parsed(Exception):
+        pass
+
+    def stop_after_parsing(parser, argv):
+        raise Parsed(parse(parser, argv))
+
+    parse, text = cli.Parser.parse_args, "\n".join(page.read_text("utf-8") for page in PAGES)
+    monkeypatch.setattr(cli.Parser, "parse_args", stop_after_parsing)
+    monkeypatch.chdir(ROOT)
+    lines = re.findall(r"(?:-m experiments\.|python lab\.py (?!test))([a-z_]+)([^`\n#]*)", text.replace("\\\n", ""))
+    assert len(lines) > 40
+    for name, options in set(lines):
+        with pytest.raises(Parsed) as parsed:
+            importlib.import_module(f"experiments.{name}").main(shlex.split(options))
+        for spec in getattr(parsed.value.args[0], "models", None) or ():
+            if spec.partition("+")[0] in specs.PRESETS:
+                specs.parse(spec)
+
+
+def test_the_swap_example(capsys):
+    runpy.run_path(ROOT / "docs" / "examples" / "swap.py")
+    assert re.findall(r"([\d,]+) bytes", capsys.readouterr().out) == [f"{2 * 12 * n * 64 * 4 * 10:,}" for n in (12, 4)]
+
+
+def test_the_launcher_lists_the_commands_before_any_set_up():
+    done = python(ROOT / "lab.py", "reprot")
+    assert done.returncode == 2 and "report" in done.stderr and "Setting up" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_outside_the_checkout(source, tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    target = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        assert python("-m", "build", "--outdir", tmp_path).returncode == 0
+        (target,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    outside = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
+    assert python("-m", "pip", "install", "--no-deps", "--target", site, target, **outside).returncode == 0
+    assert python("-c", "import common; print(common.__file__)", **outside).stdout.startswith(str(site))
+    for words in (["kv_memory", "--models", GPT2_SPEC, "--context", 16], ["report", "--redraw"]):
+        done = python("-m", f"experiments.{words[0]}", *words[1:], "--out", "out", **outside)
+        assert done.returncode == 0, done.stderr
+    assert "class LayerCache" in (tmp_path / "out" / "index.zh.html").read_text("utf-8")
+    assert (site / "common" / "fast" / "kernels.cpp").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_notebook_runs(from_hub, tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
+    from_hub(REAL_GPT2)
+    notebook = nbformat.read(ROOT / "docs" / "colab.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
+    assert sum("image/svg+xml" in output.get("data", {}) for output in notebook.cells[-1].outputs) == 3
