@@ -1,5 +1,6 @@
 """CUDA graphs: record a decode step's few hundred kernel launches once, and replay them with one call."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -14,6 +15,12 @@ from common.fast.model import DecodeStep, FastDecoder, RungUnavailable, bucket
 Work = Callable[[], Tensor]
 
 
+@functools.cache
+def _side_stream(device_index: int) -> torch.cuda.Stream:
+    """One for every warm-up and capture: cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device_index)
+
+
 class CudaRecorder:
     """Turns work into its replay. The graphs of one cache share a memory pool, since they never run at once."""
 
@@ -22,13 +29,13 @@ class CudaRecorder:
 
     def __call__(self, work: Work) -> Work:
         # Compiling and library set-up can't be captured, so run once first. That writes the same cache slot twice.
-        side = torch.cuda.Stream()
+        side = _side_stream(torch.cuda.current_device())
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             work()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.pool):
+        with torch.cuda.graph(graph, pool=self.pool, stream=side):
             logits = work()
 
         def replay() -> Tensor:

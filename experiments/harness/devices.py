@@ -29,8 +29,10 @@ def pick(wanted: str) -> torch.device:
         wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     check_device(wanted)
     device = torch.device(wanted)
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        # On an H100, SDPA prefers cuDNN, which builds a plan for each new key length: in decode, for every token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if device.type != "cpu":
         check_against_cpu(device)
     return device

@@ -39,10 +39,10 @@ def meter(device: torch.device) -> Iterator[Usage]:
     usage = Usage()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device).get("requested_bytes.all.current", 0)
         yield usage
-        usage.peak = torch.cuda.max_memory_allocated(device) - before
-        usage.kept = torch.cuda.memory_allocated(device) - before
+        after = torch.cuda.memory_stats(device)  # "requested" is before the allocator rounds up to its blocks
+        usage.peak, usage.kept = (after[f"requested_bytes.all.{key}"] - before for key in ("peak", "current"))
     elif device.type == "cpu":
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
