@@ -27,8 +27,11 @@ struct Step {
 };
 
 constexpr int TILE = 4;          // rows at a time, and inputs at a time
-constexpr int PREFETCH = 1024;   // bytes ahead
+constexpr int PREFETCH = 2048;   // bytes ahead
 constexpr Index KEY_BLOCK = 64;  // values of this many tokens stay in the first-level cache
+
+// Into the second-level cache, which can wait on more reads at once than the first.
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 template <class Work> void with_type(Type type, Work work) {
     if (type == F32) work(float());
@@ -60,7 +63,7 @@ inline void dot_rows(const T* w, Index stride, Index cols, Index first, Index la
             for (Index c = 0; c < whole; c += LANES)
 #pragma GCC unroll 4
                 for (int i = 0; i < TILE; i++) {
-                    __builtin_prefetch((const char*)(rows[i] + c) + PREFETCH);
+                    prefetch((const char*)(rows[i] + c) + PREFETCH);
                     Vec weights = load(rows[i] + c);
 #pragma GCC unroll 4
                     for (int j = 0; j < count; j++) sums[i][j] += weights * load(in + j * cols + c);
@@ -94,16 +97,14 @@ static void multiply(const Matrix& m, const float* x, float* y, Index batch, boo
 static void normalise(const Norm& norm, const float* x, float* y, Index vectors, Index dim, float eps) {
     if (!norm.scale) return (void)std::memmove(y, x, vectors * dim * sizeof(float));
     for (; vectors--; x += dim, y += dim) {
-        float mean = 0, square = 0;
-        if (norm.shift) {
-#pragma omp simd reduction(+ : mean)
-            for (Index i = 0; i < dim; i++) mean += x[i];
-            mean /= dim;
-        }
-#pragma omp simd reduction(+ : square)
-        for (Index i = 0; i < dim; i++) square += (x[i] - mean) * (x[i] - mean);
+        const float mean = norm.shift ? sum_of(x, dim, [](auto value) { return value; }) / dim : 0;
+        const float square = sum_of(x, dim, [=](auto value) { return (value - mean) * (value - mean); });
         const float inverse = 1 / std::sqrt(square / dim + eps);
-        for (Index i = 0; i < dim; i++) y[i] = (x[i] - mean) * inverse * norm.scale[i] + (norm.shift ? norm.shift[i] : 0);
+        const float *scale = norm.scale, *shift = norm.shift;
+#pragma omp simd
+        for (Index i = 0; i < dim; i++) y[i] = (x[i] - mean) * inverse * scale[i];
+        if (shift)
+            for (Index i = 0; i < dim; i++) y[i] += shift[i];
     }
 }
 
@@ -160,7 +161,7 @@ void attend(const float* q, const T* keys, const T* values, Index stride, Index 
                     const float scale = row_scale(row, dim);
 #pragma GCC unroll 4
                     for (int i = 0; i < vectors; i++) {
-                        __builtin_prefetch(row + KEY_BLOCK * stride + (v + i) * LANES);
+                        prefetch(row + KEY_BLOCK * stride + (v + i) * LANES);
                         Vec value = load(row + (v + i) * LANES);
 #pragma GCC unroll 4
                         for (int j = 0; j < heads; j++) sums[j][i] += value * (scores[(g + j) * n + t] * scale);
@@ -206,6 +207,39 @@ static void activate(const float* gate, float* up, Index rows, Index batch) {
 extern "C" void linear(const Matrix* m, const float* x, float* y, Index batch, int threads) {
 #pragma omp parallel num_threads(threads)
     multiply(*m, x, y, batch);
+}
+
+// Prefill leaves its products to torch. These two do in one pass what would take torch several.
+extern "C" void widen_rows(const Matrix* m, Index first, Index count, void* out, Type out_type, int threads) {
+    auto convert = [&](auto* to) {
+        with_type(m->type, [&](auto type) {
+#pragma omp parallel for num_threads(threads)
+            for (Index r = 0; r < count; r++) {
+                const Index cols = m->cols;
+                const auto* __restrict from = (const decltype(type)*)m->weight + (first + r) * cols;
+                const float scale = m->scale ? m->scale[first + r] : 1;
+                auto* __restrict row = to + r * cols;
+                for (Index c = 0; c < cols; c++) narrow(widen(from[c]) * scale, row[c]);
+            }
+        });
+    };
+    out_type == BF16 ? convert((BFloat16*)out) : convert((float*)out);
+}
+
+extern "C" void normalise_rows(const Norm* norm, const void* x, void* y, Index count, Index dim, double eps, Type type, int threads) {
+    with_type(type, [&](auto number) {
+        using T = decltype(number);
+#pragma omp parallel num_threads(threads)
+        {
+            std::vector<float> wide(dim);
+#pragma omp for
+            for (Index r = 0; r < count; r++) {
+                for (Index i = 0; i < dim; i++) wide[i] = widen(((const T*)x)[r * dim + i]);
+                normalise(*norm, wide.data(), wide.data(), 1, dim, eps);
+                write_row(wide.data(), (T*)y + r * dim, dim);
+            }
+        }
+    });
 }
 
 extern "C" void decode(const Model* model, const Step* step, int threads) {

@@ -54,7 +54,12 @@ class NarrowLinear(nn.Module):
         return (torch.cat(blocks, dim=-1) if blocks[1:] else blocks[0]).to(x.dtype)
 
     def _block(self, x: Tensor, rows: slice) -> Tensor:
-        weight = self.weight[rows].to(x.dtype)
-        if self.scale is not None:
-            weight *= self.scale[rows, None].to(x.dtype)
+        if self.matrix is not None and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16):
+            weight = torch.empty_like(self.weight[rows], dtype=x.dtype)
+            place = weight.data_ptr(), native.TYPES[x.dtype]
+            native.library().widen_rows(self.matrix, rows.start, len(weight), *place, torch.get_num_threads())
+        else:
+            weight = self.weight[rows].to(x.dtype)
+            if self.scale is not None:
+                weight *= self.scale[rows, None].to(x.dtype)
         return F.linear(x, weight, None if self.bias is None else self.bias[rows].to(x.dtype))

@@ -87,5 +87,6 @@ def _build(compiler: str, target: str) -> ctypes.CDLL:
         raise RungUnavailable(f"it needs a C++ compiler with OpenMP, such as GCC 12 ({error})") from None
     kernels.linear.argtypes = [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int]
     kernels.decode.argtypes = [POINTER(Model), POINTER(Step), c_int]
-    kernels.linear.restype = kernels.decode.restype = None
+    kernels.widen_rows.argtypes = [POINTER(Matrix), c_int64, c_int64, c_void_p, c_int64, c_int]
+    kernels.normalise_rows.argtypes = [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64, c_double, c_int64, c_int]
     return kernels

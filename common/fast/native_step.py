@@ -49,6 +49,10 @@ def use_native_step(model: FastDecoder) -> None:
         raise RungUnavailable("the model's modules were changed or hooked after it was built")
     if not _agrees_with_python(model.cfg):
         raise RungUnavailable("a part's Python code no longer computes what the kernel does")
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if "norm" in name and not isinstance(child, nn.Identity):
+                setattr(parent, name, NativeNorm(child, model.cfg.norm_eps))
     model.decode = NativeStep(model)
     if matmul_dtype(model.dtype, model.device) == torch.bfloat16 and "int8_kv" not in model.rungs:
         model.decode_batch = FEW_ROWS  # past this, the CPU's bfloat16 units beat float32 arithmetic
@@ -80,6 +84,25 @@ def _agrees_with_python(cfg: Config) -> bool:
     cache = fast.new_cache(96)
     fast(ids[:, :-1], cache)
     return torch.allclose(fast(ids[:, -1:], cache), twin.eval()(ids)[:, -1:], atol=1e-4, rtol=1e-4)
+
+
+class NativeNorm(nn.Module):
+    """The step's own norm, for prefill."""
+
+    def __init__(self, norm: nn.Module, eps: float) -> None:
+        super().__init__()
+        self.norm, self.eps = norm, eps
+        self.vectors = [parameter.detach().float().contiguous() for parameter in norm.parameters()]  # scale, then shift
+        self.struct = native.Norm(*map(native.address, self.vectors))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out, dim = torch.empty_like(x), len(self.vectors[0])
+        in_dense_rows = out.stride() == x.stride() and x.stride(-1) == 1 and x.shape[-1] == dim  # in any order
+        if not (in_dense_rows and x.is_cpu and x.dtype in native.TYPES):
+            return self.norm(x)
+        rows = x.data_ptr(), out.data_ptr(), x.numel() // dim, dim
+        native.library().normalise_rows(self.struct, *rows, self.eps, native.TYPES[x.dtype], torch.get_num_threads())
+        return out
 
 
 class NativeStep:
@@ -126,6 +149,6 @@ class NativeStep:
         return linear.matrix
 
     def _norm(self, norm: nn.Module) -> native.Norm:
-        vectors = [parameter.detach().float().contiguous() for parameter in norm.parameters()]  # scale, then shift
-        self.alive.append(vectors)
-        return native.Norm(*map(native.address, vectors))
+        bound = NativeNorm(norm, self.cfg.norm_eps)
+        self.alive.append(bound)
+        return bound.struct

@@ -68,6 +68,15 @@ inline float sum(Vec v) {
 }
 #endif
 
+template <class Term> inline float sum_of(const float* x, int64_t n, Term term) {
+    Vec sums = {};
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) sums += term(load(x + i));
+    float total = sum(sums);
+    for (; i < n; i++) total += term(x[i]);
+    return total;
+}
+
 // e^x to float32's precision, in a form that vectorises. -ffast-math would too, but it changes the whole process.
 inline float exponential(float x) {
     x = x < -87.f ? -87.f : x;

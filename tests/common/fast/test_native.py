@@ -35,7 +35,7 @@ def last_steps(model, ids, pad=None):
 @with_fixtures
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 200)),
-    batch=st.integers(1, 13),
+    batch=st.integers(1, 24),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.int8]),
 )
 def test_a_native_product_is_the_widened_one(shape, batch, dtype):
@@ -49,7 +49,9 @@ def test_a_native_product_is_the_widened_one(shape, batch, dtype):
 @pytest.mark.parametrize("cfg", [*MIXES.values(), *OTHERS.values()], ids=[*MIXES, *OTHERS])
 def test_the_native_step_keeps_the_logits_of_every_mix(cfg):
     model, ids, pad = lively(cfg), random_ids(3, 70), torch.tensor([0, 66, 7])
-    assert_close(last_steps(native(model), ids, pad), model(ids, pad=pad)[:, -3:])
+    quick, expected = native(model), model(ids, pad=pad)
+    assert_close(quick(ids, pad=pad), expected)
+    assert_close(last_steps(quick, ids, pad), expected[:, -3:])
 
 
 @with_fixtures
