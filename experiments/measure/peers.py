@@ -162,7 +162,7 @@ class Field:
     def prefill(self, tokens: int, repeats: int) -> list[Row]:
         work = {key: partial(engine.start, self.prompt[:tokens], tokens) for key, engine in self.engines.items()}
         trials = {key: partial(timing.timed, call, self.device) for key, call in work.items() if key[2] != "compiled"}
-        found = timing.interleave(trials, min(repeats, 3))
+        found = timing.interleave(trials, min(repeats, 6))
         return [row for key in found for row in repeats_of(found[key], **dict(zip(_NAMES, key, strict=True)))]
 
 

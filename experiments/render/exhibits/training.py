@@ -107,6 +107,7 @@ def length(result: Result, pen: Pen) -> Drawing | None:
         return None
     say, rows, trained = pen.say, result.tables["positions"], result.meta["settings"]["shape"]["context_length"]
     figure, (ax,) = pen.panels()
+    rows = rows.replace({"variant": {"none": "no positions"}})
     groups = enumerate(rows.groupby("variant", sort=False))
     pen.legend(figure, {say.term(str(name)): _band(ax, own, "position", "loss", i) for i, (name, own) in groups})
     ax.axvline(trained, color=GREY, linewidth=1)
