@@ -26,7 +26,7 @@ PARTS = ("norms", "projections", "positions", "attention", "ffn", "head", "other
 
 
 def ceilings(device: torch.device, dtype: torch.dtype, repeats: int, native: bool) -> list[Row]:
-    """Reading far more than any cache holds, in several ways, and a large matmul. The best repeat is the ceiling."""
+    """Reading far more than any cache holds, in several ways, and a large matmul."""
     size = 2048 if device.type == "cpu" else 8192
     matrix = torch.ones(2**16, 2048 if device.type != "cuda" else 8192, device=device)  # 512 MiB, or 2 GiB
     square, vector = torch.randn(size, size, device=device, dtype=dtype), matrix[:1].clone()

@@ -23,7 +23,8 @@ class NotRun(Exception):
 
 
 def _need(results: Results, name: str) -> Result:
-    if name not in results:
+    is_training = name == "ablation" or name.startswith("study_")
+    if name not in results or (is_training and not results[name].meta["complete"]):  # no verdict from a peek
         raise NotRun(name)
     return results[name]
 

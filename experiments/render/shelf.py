@@ -55,6 +55,7 @@ class Shelf:
         try:
             yield
         except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, StopIteration) as error:
-            self.problems.setdefault(
-                f"{name}.json", f"Its values can't be used ({error!r}). Delete it and measure again."
-            )
+            problem = f"Its values can't be used ({error!r}). Delete it and measure again."
+            if name in self.results and not self.results[name].meta["complete"]:
+                problem = "It is unfinished, with too few rows to draw. Its command goes on from there."
+            self.problems.setdefault(f"{name}.json", problem)

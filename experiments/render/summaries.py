@@ -10,7 +10,7 @@ from scipy import stats
 from experiments.harness.results import Result
 from experiments.training import statistics
 
-BOUND_SHARE = 0.5  # of a ceiling: a step that reaches neither is held back by something else
+BOUND_SHARE = 0.5  # of a step: if its reading and its arithmetic together explain less, something else holds it back
 ABOVE_CEILING = 1.05  # the ceiling is itself a noisy measurement
 MIDDLE = ["mid", "low", "high"]
 
@@ -44,10 +44,10 @@ def medians(rows: pd.DataFrame, keys: Sequence[str], kept: Sequence[str]) -> pd.
 
 
 def ceilings(result: Result) -> tuple[float, float]:
-    """Bytes a second and FLOPs a second: the best that any repeat reached."""
+    """Bytes a second and FLOPs a second: the median of the fastest way, since steps are medians too."""
     rows = result.rows[result.rows["study"] == "ceilings"]
     read, multiplied = (rows[column].astype(float) / rows["seconds"].astype(float) for column in ("bytes", "flops"))
-    return read.max(), multiplied.max()
+    return read.groupby(rows["variant"]).median().max(), multiplied.groupby(rows["variant"]).median().max()
 
 
 def latency(result: Result) -> pd.DataFrame:
@@ -57,7 +57,7 @@ def latency(result: Result) -> pd.DataFrame:
     bandwidth, rate = ceilings(result)
     memory, compute = 1e3 * table["bytes"] / table["ms"] / bandwidth, 1e3 * table["flops"] / table["ms"] / rate
     nearest = np.maximum(memory, compute)
-    cases = [nearest.isna(), nearest > ABOVE_CEILING, nearest < BOUND_SHARE, memory >= compute]
+    cases = [nearest.isna(), nearest > ABOVE_CEILING, memory + compute < BOUND_SHARE, memory >= compute]
     bound = np.select(cases, ["", "above ceiling", "overhead", "memory"], "compute")
     return table.assign(bandwidth_share=memory, compute_share=compute, bound=bound)
 

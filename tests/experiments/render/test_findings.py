@@ -66,6 +66,20 @@ def test_a_tiny_model_supports_a_claim_at_its_scale_and_never_makes_it_wrong(
         assert found == expected and "non-embedding parameters" in evidence
 
 
+def test_an_unfinished_study_gives_no_verdict(reference):
+    reference["study_qknorm"].meta["complete"] = False
+    with pytest.raises(claims.NotRun):
+        verdict(claims.qknorm_prevents_overflow, reference)
+
+
+@pytest.mark.parametrize(("memory", "compute", "bound"), [(0.8, 0.1, "memory"), (0.1, 0.7, "compute"), (0.2, 0.2, "overhead"), (2, 0.1, "above ceiling")])
+def test_a_step_is_labelled_by_what_explains_its_time(reference, memory, compute, bound):
+    result = reference["latency"]
+    (bandwidth, rate), rows = summaries.ceilings(result), result.rows
+    rows.loc[rows["study"] == "decode", ["seconds", "bytes", "flops"]] = 1.0, memory * bandwidth, compute * rate
+    assert set(summaries.study(result, "decode")["bound"]) == {bound}
+
+
 def test_the_quick_profile_concludes_nothing(reference):
     reference["ablation"].meta["settings"]["profile"] = "quick"
     assert set(summaries.effects(reference["ablation"])["verdict"]) == {"too small"}
