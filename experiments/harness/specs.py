@@ -107,7 +107,7 @@ def parse_all(texts: Sequence[str], *, pretrained: bool = False) -> list[Spec]:
 def parse(text: str, *, pretrained: bool = False) -> Spec:
     """With `pretrained`, a bare preset means its release, and random weights are refused."""
     base, changes = split(text)
-    preset = PRESETS.get(base.lower())
+    preset = None if Path(base, "config.json").is_file() else PRESETS.get(base.lower())  # a download has such a name
     source = base if preset is None else preset[1] if pretrained else None
     if preset is not None and (changes or not pretrained):
         cfg = preset[0]

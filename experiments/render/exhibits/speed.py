@@ -240,6 +240,7 @@ def batching(result: Result, pen: Pen) -> Drawing | None:
         for batch, line in own.groupby("batch"):
             curve(ax, line["context"], line, pen.colour(name), batches.index(batch))
         log_axis(ax, "x", own["context"].unique())
+        ax.tick_params(axis="x", labelrotation=45 if len(models) > 2 and not pen.narrow else 0)
         ax.set(title=pen.wrap(pen.name(name)), xlabel=say("axis.context"), ylim=(0, None))
         ax.set_ylabel(say("batching.axis") if pen.narrow or ax is axes[0] else "")
         grid = own.pivot_table("mid", "context", "batch")

@@ -49,6 +49,14 @@ def test_a_changed_checkpoint_gets_random_weights_with_a_notice(tmp_path, capsys
         specs.parse(text, pretrained=True)
 
 
+def test_a_downloaded_folder_overrules_the_preset_of_its_name(tmp_path, monkeypatch):
+    checkpoint(tmp_path / "Qwen3-0.6B")
+    (tmp_path / "gpt2").mkdir()  # as in the project's root
+    monkeypatch.chdir(tmp_path)
+    assert specs.parse("Qwen3-0.6B", pretrained=True).cfg.emb_dim == 32
+    assert specs.parse("gpt2").cfg == gpt2.GPT2_124M
+
+
 def test_a_saved_model_with_a_students_part_loads_once_the_spec_brings_it(tmp_path):
     model, ids = lively(specs.parse(f"gpt2+n_layers=1+vocab_size=97+ffn={EXAMPLES}:ReLUSquared").cfg), random_ids(1, 4)
     common.save(model, tmp_path)
