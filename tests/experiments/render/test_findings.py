@@ -72,7 +72,10 @@ def test_an_unfinished_study_gives_no_verdict(reference):
         verdict(claims.qknorm_prevents_overflow, reference)
 
 
-@pytest.mark.parametrize(("memory", "compute", "bound"), [(0.8, 0.1, "memory"), (0.1, 0.7, "compute"), (0.2, 0.2, "overhead"), (2, 0.1, "above ceiling")])
+@pytest.mark.parametrize(
+    ("memory", "compute", "bound"),
+    [(0.8, 0.1, "memory"), (0.1, 0.7, "compute"), (0.2, 0.2, "overhead"), (2, 0.1, "above ceiling")],
+)
 def test_a_step_is_labelled_by_what_explains_its_time(reference, memory, compute, bound):
     result = reference["latency"]
     (bandwidth, rate), rows = summaries.ceilings(result), result.rows
