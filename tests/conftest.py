@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -27,6 +28,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """The meters collect garbage for every cell, and would otherwise scan all of torch and transformers each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
