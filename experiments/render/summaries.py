@@ -94,7 +94,7 @@ def speed_ups(result: Result) -> pd.DataFrame:
     rows, found = result.rows[result.rows["status"] == "ok"], []
     for (model, phase, context), cell in rows.groupby(["model", "phase", "context"], sort=False):
         for weights, ours in cell[cell["engine"] == "ours"].groupby("weights", sort=False):
-            matches = {
+            matches: dict[str, list[tuple[str, str | None]]] = {
                 "float32": [("transformers", "float32")],
                 "int8": [("transformers", None), ("llama.cpp", "Q8_0")],
             }
