@@ -89,4 +89,6 @@ def _build(compiler: str, target: str) -> ctypes.CDLL:
     kernels.decode.argtypes = [POINTER(Model), POINTER(Step), c_int]
     kernels.widen_rows.argtypes = [POINTER(Matrix), c_int64, c_int64, c_void_p, c_int64, c_int]
     kernels.normalise_rows.argtypes = [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64, c_double, c_int64, c_int]
+    for function in (kernels.linear, kernels.decode, kernels.widen_rows, kernels.normalise_rows):
+        function.restype = None
     return kernels

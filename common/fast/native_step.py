@@ -49,13 +49,17 @@ def use_native_step(model: FastDecoder) -> None:
         raise RungUnavailable("the model's modules were changed or hooked after it was built")
     if not _agrees_with_python(model.cfg):
         raise RungUnavailable("a part's Python code no longer computes what the kernel does")
+    _install(model)
+    if matmul_dtype(model.dtype, model.device) == torch.bfloat16 and "int8_kv" not in model.rungs:
+        model.decode_batch = FEW_ROWS  # past this, the CPU's bfloat16 units beat float32 arithmetic
+
+
+def _install(model: FastDecoder) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if "norm" in name and not isinstance(child, nn.Identity):
                 setattr(parent, name, NativeNorm(child, model.cfg.norm_eps))
     model.decode = NativeStep(model)
-    if matmul_dtype(model.dtype, model.device) == torch.bfloat16 and "int8_kv" not in model.rungs:
-        model.decode_batch = FEW_ROWS  # past this, the CPU's bfloat16 units beat float32 arithmetic
 
 
 def _layout(root: nn.Module) -> list[object]:
@@ -80,7 +84,7 @@ def _agrees_with_python(cfg: Config) -> bool:
         ids = torch.randint(16, (1, 96))
     fast = FastDecoder(twin)
     use_native_linears(fast)
-    fast.decode = NativeStep(fast)
+    _install(fast)
     cache = fast.new_cache(96)
     fast(ids[:, :-1], cache)
     return torch.allclose(fast(ids[:, -1:], cache), twin.eval()(ids)[:, -1:], atol=1e-4, rtol=1e-4)
@@ -149,6 +153,5 @@ class NativeStep:
         return linear.matrix
 
     def _norm(self, norm: nn.Module) -> native.Norm:
-        bound = NativeNorm(norm, self.cfg.norm_eps)
-        self.alive.append(bound)
-        return bound.struct
+        self.alive.append(norm)
+        return norm.struct if isinstance(norm, NativeNorm) else native.Norm()  # an empty one means no norm
