@@ -20,7 +20,7 @@ struct Model {
 };
 
 // x and y are of `type`.
-extern "C" void linear(const Matrix* m, const void* x, void* y, Index tokens, int threads, Type type) {
+extern "C" void apply_linear(const Matrix* m, const void* x, void* y, Index tokens, Type type, int threads) {
     on_all_threads(threads, [&] {
         const Product product{x, y, type, false};
         // With enough tokens for all, no token is prepared twice.
@@ -43,7 +43,7 @@ extern "C" void widen_rows(const Matrix* m, Index first, Index count, void* out,
     });
 }
 
-extern "C" void normalise_rows(const Norm* norm, const void* x, void* y, Index count, Index dim, Type type, int threads) {
+extern "C" void apply_norm(const Norm* norm, const void* x, void* y, Index count, Index dim, Type type, int threads) {
     on_all_threads(threads, [&] {
         Buffer<float> wide(dim);
         share_out(count, [&](Index r) {
@@ -55,7 +55,7 @@ extern "C" void normalise_rows(const Norm* norm, const void* x, void* y, Index c
 }
 
 // x and y are [tokens, heads, 2 * pairs].
-extern "C" void rotate_rows(const Memory* turns, const void* x, void* y, Index tokens, Index heads, Type type, int threads) {
+extern "C" void apply_rope(const Memory* turns, const void* x, void* y, Index tokens, Index heads, Type type, int threads) {
     on_all_threads(threads, [&] {
         const Index dim = 2 * turns->pairs;
         Buffer<float> wide(dim);
@@ -82,7 +82,7 @@ static void feed_forward(const Layer& layer, const float* x, Index batch, Worksp
     }
 }
 
-extern "C" void decode(const Model* model, const Step* step, int threads) {
+extern "C" void decode_step(const Model* model, const Step* step, int threads) {
     const Step& s = *step;
     const Index width = model->head.cols;
     Workspace w(s.batch * model->widest, threads);
@@ -108,3 +108,5 @@ extern "C" void decode(const Model* model, const Step* step, int threads) {
         multiply(model->head, normed, s.logits, s.batch);
     });
 }
+
+#include "kernels/plain.h"

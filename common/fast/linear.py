@@ -61,8 +61,9 @@ class NarrowLinear(nn.Module):
         x = x.contiguous()
         out = x.new_empty(*x.shape[:-1], self.out_features)
         tokens = x.numel() // self.in_features
-        threads = torch.get_num_threads()
-        native.library().linear(self.matrix, x.data_ptr(), out.data_ptr(), tokens, threads, native.TYPES[x.dtype])
+        native.library().apply_linear(
+            self.matrix, x.data_ptr(), out.data_ptr(), tokens, native.TYPES[x.dtype], torch.get_num_threads()
+        )
         return out
 
     def _native_is_faster(self, x: Tensor) -> bool:

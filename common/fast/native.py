@@ -6,17 +6,18 @@ import os
 import platform
 import shlex
 import subprocess
-from ctypes import POINTER, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.errors import LabError
+from common.fast import structs
 from common.fast.model import RungUnavailable
-from common.fast.structs import Layer as Layer
-from common.fast.structs import Matrix, Memory, Model, Norm, Step
+from common.fast.structs import Matrix, Norm
 from common.files import NO_ROOM, cache_folder, replacing
 
 FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -26,6 +27,20 @@ _SOURCES = [Path(__file__).with_name("kernels.cpp"), *sorted(Path(__file__).pare
 _FLAGS = ["-O3", "-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fPIC"]
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")  # as in kernels/team.h
 _ON_WINDOWS = os.name == "nt"
+Layer = structs.PlainLayer
+Model = structs.PlainModel
+Step = structs.PlainStep
+_ARGUMENTS: dict[str, list[Any]] = {  # of each function, before the number of threads
+    "apply_linear": [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int64],
+    "apply_norm": [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64, c_int64],
+    "apply_rope": [POINTER(structs.Memory), c_void_p, c_void_p, c_int64, c_int64, c_int64],
+    "widen_rows": [POINTER(Matrix), c_int64, c_int64, c_void_p, c_int64],
+    "decode_step": [POINTER(structs.Model), POINTER(structs.Step)],
+    # Those of kernels/plain.h:
+    "linear": [POINTER(Matrix), c_void_p, c_void_p, c_int64],
+    "normalise_rows": [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64, c_double, c_int64],
+    "decode": [POINTER(Model), POINTER(Step)],
+}
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -52,12 +67,9 @@ def _build(compiler: str, target: str) -> ctypes.CDLL:
         raise RungUnavailable(f"it can't load {path} ({error}). Delete it, or set XDG_CACHE_HOME elsewhere") from None
     if not _ON_WINDOWS:
         _lend_torchs_threads(kernels)
-    kernels.linear.argtypes = [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int64]
-    kernels.decode.argtypes = [POINTER(Model), POINTER(Step), c_int]
-    kernels.widen_rows.argtypes = [POINTER(Matrix), c_int64, c_int64, c_void_p, c_int64, c_int]
-    kernels.normalise_rows.argtypes = [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int]
-    kernels.rotate_rows.argtypes = [POINTER(Memory), c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int]
-    for function in (kernels.linear, kernels.decode, kernels.widen_rows, kernels.normalise_rows, kernels.rotate_rows):
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(kernels, name)
+        function.argtypes = [*arguments, c_int]
         function.restype = None
     return kernels
 

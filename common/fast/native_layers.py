@@ -38,7 +38,7 @@ class NativeNorm(nn.Module):
         if not (in_dense_rows and x.is_cpu and x.dtype in native.FLOAT_TYPES):
             return self.norm(x)
         rows = x.numel() // self.dim
-        native.library().normalise_rows(
+        native.library().apply_norm(
             self.struct, x.data_ptr(), out.data_ptr(), rows, self.dim, native.TYPES[x.dtype], torch.get_num_threads()
         )
         return out
@@ -70,7 +70,7 @@ class NativeRoPE(Position):
             return self.rope.rotate(x, pos)
         out = x.new_empty(batch, tokens, heads, dim)
         turns = structs.Memory(cos=cos.data_ptr(), sin=sin.data_ptr(), pairs=dim // 2)
-        native.library().rotate_rows(
+        native.library().apply_rope(
             turns, x.data_ptr(), out.data_ptr(), batch * tokens, heads, native.TYPES[x.dtype], torch.get_num_threads()
         )
         return out.transpose(1, 2)

@@ -187,5 +187,5 @@ class NativeStep:
             batch=batch,
             slot=span - 1,
         )
-        self.kernels.decode(self.model, step, torch.get_num_threads())
+        self.kernels.decode_step(self.model, step, torch.get_num_threads())
         return logits.to(self.tok_emb.weight.dtype)
