@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from common.attention import Kernel, grouped_attention
 from common.cache import LayerCache, StaticCache, StaticLayerCache
+from common.config import Config
 from common.fast import split_keys
 from common.fast.model import FastDecoder, RungUnavailable, agree, bucket, unavailable_if_it_fails
 from common.fast.modules import one_of_each_kind
@@ -107,10 +108,14 @@ def _third_token(model: FastDecoder, block: nn.Module, span: int) -> Tensor:
     return block(x[:, 2:], model.make_step(1, slots[2:], span, None, always_mask=True), cache) - x[:, 2:]
 
 
-def compile_decode(model: FastDecoder) -> None:
-    if model.device.type == "mps":
+def require_compilable(cfg: Config, device: torch.device) -> None:
+    if device.type == "mps":
         raise RungUnavailable("it is not tried on Apple's GPU")
-    if model.cfg.n_experts:
+    if cfg.n_experts:
         raise RungUnavailable("routing to experts reads tensors on the host")
+
+
+def compile_decode(model: FastDecoder) -> None:
+    require_compilable(model.cfg, model.device)
     require_spare_entries_ignored(model)
     model.decode = CompiledStep(model)

@@ -98,9 +98,7 @@ def rounded(linear: nn.Linear, inputs: Inputs) -> Int4Linear:
         all_scales.append(scales)
         kept = levels.unflatten(1, (-1, GROUP)) * scales.float()[..., None]
         mean_errors.append((rows - kept.flatten(1)) @ mean)
-    bias = torch.cat(mean_errors)
-    if linear.bias is not None:
-        bias = bias + linear.bias
+    bias = int8.corrected_bias(linear, mean_errors)
     return Int4Linear(torch.cat(all_levels), torch.cat(all_scales), input_scales, bias, linear.weight.dtype)
 
 

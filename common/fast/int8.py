@@ -34,10 +34,13 @@ def rounded(linear: nn.Linear, inputs: Inputs) -> NarrowLinear:
         weights.append(weight)
         scales.append(scale)
         mean_errors.append((rows - weight * scale) @ inputs.mean)
-    bias = torch.cat(mean_errors)
-    if linear.bias is not None:
-        bias = bias + linear.bias
+    bias = corrected_bias(linear, mean_errors)
     return NarrowLinear(torch.cat(weights), bias, torch.cat(scales).flatten(), linear.weight.dtype)
+
+
+def corrected_bias(linear: nn.Linear, mean_errors: list[Tensor]) -> Tensor:
+    correction = torch.cat(mean_errors)
+    return correction if linear.bias is None else correction + linear.bias
 
 
 def quantise_weights(model: FastDecoder) -> None:

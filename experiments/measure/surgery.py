@@ -147,6 +147,7 @@ def _require_savable(models: Sequence[Spec], conversions: Sequence[Conversion], 
         raise LabError("--save writes one model. Give one each of --models, --method and --keep.")
     if folder.is_file() or any((folder / name).exists() for name in ("config.json", "model.safetensors")):
         raise LabError(f"--save would overwrite {folder}. Give a new folder.")
+    pretrained.tokenizer_file(models[0])  # a tokenizer that can't be saved must fail before the long work
     folder.mkdir(parents=True, exist_ok=True)
 
 

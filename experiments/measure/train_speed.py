@@ -16,7 +16,7 @@ from experiments.harness.results import Result, Row
 from experiments.harness.specs import Spec
 from experiments.measure import engines
 from experiments.measure.repeats import repeats_of
-from experiments.training.trainer import Recipe, Trainer, compiled_token_losses
+from experiments.training.trainer import Recipe, Trainer, compiled_batch_losses
 
 BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments, in float32
 
@@ -69,7 +69,7 @@ def _time(spec: Spec, trainers: dict[str, Trainer], windows: torch.Tensor, compi
         trials[engine, "eager"] = _step_trial(trainer, windows)
         if compiled:
             twin = copy.copy(trainer)  # on the same weights and optimiser
-            twin.training_losses = compiled_token_losses(spec.cfg)
+            twin.training_losses = compiled_batch_losses(spec.cfg)
             trial = _step_trial(twin, windows)
             try:
                 with unavailable_if_it_fails():

@@ -36,8 +36,9 @@ def set_dropout(model: Decoder, drop_rate: float) -> None:
 
 def tokenizer_file(spec: Spec) -> Path:
     """A tokenizer.json that gives the checkpoint's ids by itself. It is made if they come from other files too."""
-    whole = whole_tokenizer(spec.tokenizer(), _folder(spec)).to_str().encode()
-    own = _folder(spec) / "tokenizer.json"
+    folder = _folder(spec)
+    whole = whole_tokenizer(spec.tokenizer(), folder).to_str().encode()
+    own = folder / "tokenizer.json"
     if own.is_file() and read_tokenizer_json(own).to_str().encode() == whole:
         return own
     path = cache_folder() / f"tokenizer-{hashlib.sha256(whole).hexdigest()[:16]}" / "tokenizer.json"
@@ -58,7 +59,8 @@ def whole_tokenizer(tokenizer: Tokenizer, folder: Path) -> tokenizers.Tokenizer:
 
 def settings_files(spec: Spec) -> list[Path]:
     """Those that the checkpoint has of its chat template, its end tokens and its way of sampling."""
-    paths = [_folder(spec) / name for name in SETTINGS_FILES]
+    folder = _folder(spec)
+    paths = [folder / name for name in SETTINGS_FILES]
     return [path for path in paths if path.is_file()]
 
 

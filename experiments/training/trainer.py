@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from common import Config, Decoder, LabError
-from common.fast.compiled import compile_apart
+from common.fast.compiled import compile_apart, require_compilable
 from common.fast.model import RungUnavailable, unavailable_if_it_fails
 from experiments.harness.devices import DTYPES
 from experiments.training import ranks
@@ -86,27 +86,24 @@ def batch_at(corpus: Corpus, recipe: Recipe, step: int) -> Tensor:
     return corpus.windows("train", recipe.context, np.array(chosen))
 
 
-def _token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+def _batch_losses(model: nn.Module, inputs: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
     with torch.autocast(inputs.device.type, dtype) if dtype != torch.float32 else nullcontext():
         logits = model(inputs)
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(targets)
 
 
 @lru_cache(maxsize=32)
-def compiled_token_losses(cfg: Config) -> Callable[..., Tensor]:
+def compiled_batch_losses(cfg: Config) -> Callable[..., Tensor]:
     """The weights are inputs of the compiled code, so it serves every model of this config, at any seed and rate."""
     # Dropout keeps torch's own random numbers. The compiler's are others, and on a CPU they double a step's time.
-    return compile_apart(_token_losses, dynamic=False, options={"fallback_random": True})
+    return compile_apart(_batch_losses, dynamic=False, options={"fallback_random": True})
 
 
 def why_not_compiled(cfg: Config, recipe: Recipe, device: torch.device) -> str | None:
     """Compile a training step by taking one. None if that works."""
-    if device.type == "mps":
-        return "it is not tried on Apple's GPU"
-    if cfg.n_experts:
-        return "routing to experts reads tensors on the host"
     batch = torch.zeros(recipe.batch, recipe.context + 1, dtype=torch.long)
     try:
+        require_compilable(cfg, device)
         with unavailable_if_it_fails():
             Trainer(cfg, recipe, device, compiled=True).train_step(batch)
     except RungUnavailable as reason:
@@ -136,7 +133,7 @@ class Trainer:
         self.device = device
         self.parallel = parallel
         self.balance = balance
-        self.training_losses = compiled_token_losses(cfg) if compiled else _token_losses
+        self.training_losses = compiled_batch_losses(cfg) if compiled else _batch_losses
         self.step = 0
         self.rank = 0 if parallel == "none" else ranks.rank()
         self.n_ranks = 1 if parallel == "none" else ranks.size()
@@ -230,7 +227,7 @@ class Trainer:
         return {"least_expert_share": shares.min().item(), "most_expert_share": shares.max().item()}
 
     def _losses(self, windows: Tensor) -> Tensor:
-        losses = self.training_losses if self.model.training else _token_losses
+        losses = self.training_losses if self.model.training else _batch_losses
         inputs = windows[:, :-1].contiguous()
         targets = windows[:, 1:].contiguous()
         return losses(self.wrapped, inputs, targets, DTYPES[self.recipe.precision])

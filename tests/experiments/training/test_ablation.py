@@ -99,7 +99,7 @@ def test_a_variant_that_cannot_compile_trains_anyway_and_says_so(corpus, monkeyp
     def no_compiler(cfg):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(trainer, "compiled_token_losses", no_compiler)
+    monkeypatch.setattr(trainer, "compiled_batch_losses", no_compiler)
     profile = replace(SMALL, extensions=0)
     ablation = Ablation(make_plan("specs", SHAPE, PAIR), "laptop", profile, corpus, CPU, "float32", compiled=True)
     rows = ablation.measure("ablation", None).rows
