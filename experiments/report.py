@@ -113,7 +113,8 @@ def measure_lacking(args: cli.Namespace, device: torch.device, out: Path, reques
         studies = tuple(study for study in latency.STUDIES if study in {"ceilings", *todo["latency"]})
         sweep = replace(latency.PROFILES[profile], studies=studies)
         if profile == "quick" and device.type == "cpu":
-            sweep = replace(sweep, steps=1)  # a step is long enough to time, and the report must be quick
+            # One step is long enough to time, and so is one pass of several seconds. The report must be quick.
+            sweep = replace(sweep, steps=1, longest_repeated=5e11)
         latency.measure(models, sweep, dtype, device, args.seed, out, minutes=minutes_left(1))
 
 

@@ -47,6 +47,8 @@ def is_conclusive(result: Result) -> bool:
 def best(newest_first: Sequence[Result], studies: Collection[str], wanted: Wanted | None) -> Result | None:
     """If none fits, the next best is drawn, and the page says how it was measured."""
     candidates = [result for result in newest_first if "rows" in result.tables and studies_of(result) >= set(studies)]
+    if len(candidates) == 1:  # is_current is slow, and the page asks for each figure several times
+        return candidates[0]
     return max(
         candidates, key=lambda found: (fits(found, wanted), found.meta["complete"], is_current(found)), default=None
     )

@@ -18,6 +18,7 @@ from experiments.measure.repeats import repeats_of
 READ_ROWS = 2**16
 SQUARE_SIZES = (1024, 2048, 4096, 8192)
 LONG_ENOUGH = 0.01  # seconds. In a shorter product, starting it would count
+LONG_ENOUGH_ON_CPU = 0.05  # where other programs take the cores for milliseconds at a time
 
 
 class Ceilings:
@@ -38,12 +39,13 @@ class Ceilings:
         self.trials = {name: partial(timing.timed, read, device, calls) for name, read in reads.items()}
         for trial in self.trials.values():
             trial()  # the warm-up
+        long_enough = LONG_ENOUGH_ON_CPU if device.type == "cpu" else LONG_ENOUGH
         for size in sizes:
             square = torch.randn(size, size, device=device, dtype=dtype)
             multiply = partial(timing.timed, partial(F.linear, square, square), device)
             self.trials["matmul"] = multiply
             self.flops = 2 * size**3
-            if min(multiply(), multiply()) > LONG_ENOUGH:
+            if min(multiply(), multiply()) > long_enough:
                 break
 
     def alone(self, repeats: int) -> list[Row]:

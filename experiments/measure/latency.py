@@ -47,6 +47,7 @@ class Sweep:
     prefill_batches: tuple[int, ...] = (1,)
     heads_batch: int = 1
     studies: tuple[str, ...] = STUDIES
+    longest_repeated: float | None = None  # in FLOPs: a longer prefill is timed only once
 
 
 PROFILES = {
@@ -263,7 +264,10 @@ class Bench:
             warm_up = timing.first_token_trial(model, warm_up_context, batch, use_cache)
             warm_up()
             entries.append(({"variant": name, **work}, timing.first_token_trial(model, context, batch, use_cache)))
-        return self.time_with_ceilings(entries, self.sweep.prefill_repeats, warm_up=False, spare_bytes=needed)
+        repeats = self.sweep.prefill_repeats
+        if self.sweep.longest_repeated and work["flops"] > self.sweep.longest_repeated:
+            repeats = 1
+        return self.time_with_ceilings(entries, repeats, warm_up=False, spare_bytes=needed)
 
     def ladder(self, context: int) -> list[Row]:
         model = self.model()

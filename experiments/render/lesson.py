@@ -178,7 +178,7 @@ class Lesson:
             title=self.say(f"{chart.name}.title"),
             caption=self.say(f"{chart.name}.caption"),
             picture=picture,
-            basis=origins.basis(chart.basis, result, self.plotter),
+            basis=origins.basis(chart.basis, result, self.plotter, chart.studies),
             table=table(picture.data, self.say, chart.name),
             code=excerpt(chart.code) if chart.code else None,
             command=origins.command_of(result, self.folder),

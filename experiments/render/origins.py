@@ -91,8 +91,8 @@ def _command(words: Sequence[str], folder: Path, ranks: str | None = None) -> st
     return printable(readable(join([*start, *options, "--out", str(folder)]))).replace("\n", " ")
 
 
-def basis(kind: str, result: Result, plotter: Plotter) -> str:
-    """`kind` is a key in the [basis] table of the text."""
+def basis(kind: str, result: Result, plotter: Plotter, studies: Sequence[str] = ()) -> str:
+    """`kind` is a key in the [basis] table of the text, and `studies` are those that the figure shows."""
     say = plotter.say
     machine = result.meta["machine"]
     meter = say(f"basis.meter_{machine['device_type']}") if kind == "meter" else ""
@@ -105,7 +105,14 @@ def basis(kind: str, result: Result, plotter: Plotter) -> str:
         models = result.settings.get("models", {})
         if random := [plotter.name(name) for name in models if models[name]["weights"] == "random"]:
             sentences.append(say("basis.random", models=say.listing(random)))
+    if "prefill" in studies and _has_single_prefill(result):
+        sentences.append(say("basis.once"))
     return say.sentences(*sentences, *cautions(result, say))
+
+
+def _has_single_prefill(result: Result) -> bool:
+    repeats = summaries.timed_rows(result, "prefill").groupby(["model", "variant", "context", "batch"]).size()
+    return bool((repeats == 1).any())
 
 
 def replicated_basis(ladder: Result, plotter: Plotter) -> str:

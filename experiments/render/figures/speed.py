@@ -381,7 +381,7 @@ def peers(result: Result, plotter: Plotter) -> Drawing | None:
             for bar, is_lossy in zip(bars, own["lossy"], strict=True):
                 bar.set(**({"hatch": "//", "edgecolor": "white"} if is_lossy else {}))
         ax.axvline(1, color=INK, linewidth=1, linestyle=":")
-        ax.margins(x=0.4)
+        ax.set_xlim(0, 1.3 * max(1, ratios["high"].max()))  # one scale, with room for each bar's number
         plotter.rows(ax, labels)
         title = f"{say.term(phase)}, {context:,}\n{say('batching.batch', batch=int(batch))}"
         ax.set(title=title, xlabel=say("peers.axis"))

@@ -197,3 +197,10 @@ def test_each_kind_of_cache_is_timed_in_the_native_step(compiler):
 def test_only_the_longer_reports_time_the_kinds(profile, expected, tmp_path):
     wanted = report.wanted_by_options([specs.parse(QWEN3_SPEC)], profile, torch.float32, 0, CPU)
     assert ("kinds" in report.lacking(SavedResults.read(tmp_path), wanted, profile)["latency"]) == expected
+
+
+def test_only_a_long_prefill_is_timed_once():
+    limit = costs.forward_flops(specs.parse(QWEN3_SPEC).cfg, 20)
+    sweep = replace(latency.PROFILES["quick"], contexts=(16, 32), studies=("prefill",), longest_repeated=limit)
+    rows = latency.measure([specs.parse(QWEN3_SPEC)], sweep, torch.float32, CPU).rows
+    assert rows.query("variant == 'prefill'")["context"].tolist() == [16, 16, 32]

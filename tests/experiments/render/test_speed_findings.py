@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from experiments.harness.results import Result
-from experiments.render import gallery
+from experiments.render import gallery, origins
 from experiments.render.figures import devices, speed
 from experiments.render.plotter import Plotter
 
@@ -93,3 +93,13 @@ def test_a_comparison_names_what_differs_and_no_winner_within_the_noise(latency)
     assert "fastest" not in drawing.finding and "within the noise" in drawing.finding
     assert all(words in drawing.finding for words in ("abc1234 in noisy", "64 in noisy", "short is unfinished"))
     assert drawing.data.groupby("folder")["context"].min().to_dict() == {"first": 1024, "noisy": 1024, "short": 64}
+
+
+def test_a_figure_says_when_a_prompt_was_timed_only_once(latency):
+    def basis(*studies):
+        return origins.basis("timed", latency, Plotter("en", [GPT2]), studies)
+
+    assert "timed once" not in basis("prefill")
+    latency.tables["rows"] = latency.rows.query("study != 'prefill' or context < 1024 or repeat == 0")
+    assert "timed once" in basis("prefill", "decode")
+    assert "timed once" not in basis("decode")
