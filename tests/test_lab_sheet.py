@@ -28,6 +28,8 @@ def exercises(page):
     return {int(number): text for number, text in zip(parts[1::2], parts[2::2], strict=True)}
 
 
+if not (DOCS / "instructor").is_dir():
+    pytest.skip("needs the answer key, which a students' copy leaves out", allow_module_level=True)
 SHEET, SHEET_ZH = exercises("lab-sheet.md"), exercises("lab-sheet.zh.md")
 KEY, KEY_ZH = exercises("instructor/lab-key.md"), exercises("instructor/lab-key.zh.md")
 
