@@ -22,6 +22,10 @@ def conclude(saved: SavedResults, plotter: Plotter) -> Conclusions:
     accuracy = lookup.complete_rows(accuracy, ["GQA", "DeltaNet"], "study_recall")
     attention, state = accuracy.iloc[-1]
     shares = {"pairs": accuracy.index[-1], "attention": attention, "state": state}
+    longest = runs[runs["pairs"] == shares["pairs"]]
+    by_seed = longest.loc[longest["mixer"] == "DeltaNet", "accuracy"]
+    nbytes = longest.groupby("mixer")["cache_bytes"].mean()
+    shares |= {"least": by_seed.min(), "most": by_seed.max(), "times": number(nbytes["GQA"] / nbytes["DeltaNet"])}
     recall = say("chapter_beyond.forgets" if attention - state > CLEAR_GAP else "chapter_beyond.keeps_up", **shares)
     return Conclusions(
         answer=say(f"chapter_beyond.{outcome}", model=plotter.name(found.index[0]), **values),

@@ -24,10 +24,12 @@ def conclude(saved: SavedResults, plotter: Plotter) -> Conclusions:
 
     answer = "slower" if gap > CLEAR_GAP else "alike"
     per_token = {"prefill": number(prefill_per_token), "decode": number(ms["eager"]), "gap": number(gap)}
+    step = table[(table["variant"] == "eager") & (table["context"] == context) & (table["model"] == model)].iloc[0]
+    overhead = speed.overhead_in_gap(step, say) if answer == "slower" else ""
     takeaway = "saves" if saving > CLEAR_GAP else "saves_little"
     saves = say(f"chapter_cache.{takeaway}", **where, saving=number(saving))
     return Conclusions(
-        answer=say(f"chapter_cache.{answer}", **where, **per_token),
+        answer=say.sentences(say(f"chapter_cache.{answer}", **where, **per_token), overhead),
         takeaway=say.sentences(saves, say("chapter_cache.price")),
         strongest=saves,
     )

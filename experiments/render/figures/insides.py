@@ -155,7 +155,11 @@ def largest_numbers(result: Result, plotter: Plotter) -> Drawing | None:
     if not logits.empty:
         top = logits.sort_values("value").to_dict("records")[-1]
         sentences.append(say("largest_numbers.top_logit", name=plotter.name(top["model"]), size=number(top["value"])))
-        if result.settings["models"][top["model"]]["config"]["qk_norm"] == "none":
+        facts = result.settings["models"]
+        lacks_qk_norm = {name: facts[name]["config"]["qk_norm"] == "none" for name in logits["model"]}
+        if len(lacks_qk_norm) > 1 and all(lacks_qk_norm.values()):
+            sentences.append(say("largest_numbers.none_bounded"))
+        elif lacks_qk_norm[top["model"]]:
             sentences.append(say("largest_numbers.unbounded"))
     top = table.sort_values("activation").to_dict("records")[-1]
     sizes = {"size": number(top["activation"]), "median": number(top["median_activation"])}

@@ -131,7 +131,7 @@ def cache_kinds(result: Result, plotter: Plotter) -> Drawing | None:
         curve = _curve(kinds[name], first, longest)
         draw(controlled, "controlled", name, curve, result.tables["kinds"], **look, label=_kind(name, kinds, say))
     sizes = {name: size(cache_sizes.held(kinds[name], longest)) for name in ("full", "state")}
-    lesson = say("cache_kinds.finding", model=plotter.name(base), context=longest, **sizes)
+    lesson = say("cache_kinds.finding", model=plotter.name(base), context=longest, dtype=dtype, **sizes)
 
     titles = say("kv_context.released"), say("kv_context.controlled", model=plotter.name(base))
     for ax, title in zip((released, controlled), titles, strict=True):
@@ -232,7 +232,8 @@ def peak_memory(result: Result, plotter: Plotter) -> Drawing | None:
         for t in table.itertuples()
     ]
     ax.set_yticklabels(cells, fontsize="x-small" if len(cells) > 16 else "small")
-    ax.set(xlabel=say("peak_memory.axis"), xlim=(0, table["peak"].max() / 2**30 * (1.4 if plotter.narrow else 1.15)))
+    ax.set_xlabel(say("peak_memory.axis", dtype=result.settings["dtypes"][0]))
+    ax.set_xlim(0, table["peak"].max() / 2**30 * (1.4 if plotter.narrow else 1.15))
     keys = {
         part: Patch(facecolor=to_rgba(GREY, alpha), edgecolor=GREY, hatch=hatch)
         for part, (alpha, hatch) in shades.items()

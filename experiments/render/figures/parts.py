@@ -168,15 +168,21 @@ def kernels(result: Result, plotter: Plotter) -> Drawing | None:
 def kernel_finding(table: pd.DataFrame, say: Words) -> str:
     """`table` has one part's ratios of times."""
     faster = table["high"] < 1
+    slower = table["low"] > 1
+    winning = table.loc[faster, "kind"].unique()
+    losing = table.loc[slower, "kind"].unique()
     if faster.all():
         lesson = "faster"
+    elif len(winning) and len(losing) and set(winning).isdisjoint(losing):
+        lesson = "by_kernel"
     elif faster.any():
         lesson = "depends"
-    elif (table["low"] > 1).all():
+    elif slower.all():
         lesson = "slower"
     else:
         lesson = "no_gain"
     names = {"part": table["part"].iloc[0], "against": table["against"].iloc[0]}
+    names |= {"faster": say.listing(map(say.term, winning)), "slower": say.listing(map(say.term, losing))}
     return say(f"kernels.{lesson}", **names, low=table["mid"].min(), high=table["mid"].max())
 
 

@@ -53,7 +53,7 @@ def recall(result: Result, plotter: Plotter) -> Drawing:
         last = line[line["pairs"] == most]
         by_bytes.plot(last["kib"], last["accuracy"], **look, markersize=11, markeredgecolor="white", zorder=3)
         if len(last):
-            _label(by_bytes, mixer, (last["kib"].item(), last["accuracy"].item()), say)
+            _label(by_bytes, mixer, seeds[seeds["pairs"] == most], say)
         legend[_name(mixer, result, say)] = Line2D([], [], **look)
     for ax in (by_pairs, by_bytes):
         legend[say("recall.guess")] = ax.axhline(1 / result.settings["values"], color=GREY, linewidth=1)
@@ -71,9 +71,13 @@ def recall(result: Result, plotter: Plotter) -> Drawing:
     return Drawing(figure, rows[columns], finding)
 
 
-def _label(ax: Axes, mixer: str, point: tuple[float, float], say: Words) -> None:
-    """Upright, since most marks stand side by side at the top."""
-    offset, edge = ((0, -10), "top") if point[1] > 0.5 else ((0, 10), "bottom")
+def _label(ax: Axes, mixer: str, seeds: pd.DataFrame, say: Words) -> None:
+    """Upright, since most marks stand side by side at the top, and clear of every seed's dash."""
+    if seeds["accuracy"].mean() > 0.5:
+        height, offset, edge = seeds["accuracy"].min(), (0, -10), "top"
+    else:
+        height, offset, edge = seeds["accuracy"].max(), (0, 10), "bottom"
+    point = (seeds["kib"].mean(), height)
     name = say("recall.name_hybrid") if mixer == "hybrid" else say.term(mixer)
     ax.annotate(
         name, point, offset, textcoords="offset points", rotation=90, ha="center", va=edge, color=LOOKS[mixer]["color"]

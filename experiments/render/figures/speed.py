@@ -118,9 +118,17 @@ def prefill_decode(result: Result, plotter: Plotter) -> Drawing | None:
     sentences = [
         say("prefill_decode.model", **where, prefill=number(per_token), decode=number(step["ms"])),
         say("prefill_decode.slower" if gap > CLEAR_GAP else "prefill_decode.alike", times=number(gap)),
+        overhead_in_gap(step, say) if gap > CLEAR_GAP else "",
     ]
     data = table[["model", "variant", "context", "batch", *TIMES]].assign(tokens_a_second=table["mid"])
     return Drawing(figure, data, say.sentences(*sentences, _absent(table, plotter)))
+
+
+def overhead_in_gap(step: pd.Series, say: Words) -> str:
+    """Where reading the weights doesn't explain a plain decode step, it doesn't explain all of the gap either."""
+    if step["bound"] != "overhead":
+        return ""
+    return say("prefill_decode.overhead", bandwidth=step["bandwidth_share"])
 
 
 @chart("latency", "timed", "common/layer_cache.py:StaticLayerCache.append", studies=("prefill", "decode"))
@@ -216,6 +224,14 @@ def _ladder_gain(result: Result, model: str, plotter: Plotter) -> str:
     )
 
 
+def _what_batches_change(steps: pd.DataFrame, say: Words) -> str:
+    largest = steps[steps["batch"] == steps["batch"].max()]
+    compute_bound = int((largest["bound"] == "compute").sum())
+    if len(largest) == len(steps) or not compute_bound:
+        return ""
+    return say("roofline.batches", batch=int(steps["batch"].max()), count=compute_bound, all=len(largest))
+
+
 @chart("latency", "timed", "common/costs.py:forward_flops", studies=("ceilings", "prefill", "decode"))
 def roofline(result: Result, plotter: Plotter) -> Drawing | None:
     say, table = plotter.say, summaries.latency(result)
@@ -263,7 +279,7 @@ def roofline(result: Result, plotter: Plotter) -> Drawing | None:
         shares = {"bandwidth": typical["bandwidth_share"], "compute": typical["compute_share"]}
         sentences.append(say(f"roofline.{bound}", phase=say(f"roofline.{phase}"), **shares))
         if phase == "decode":
-            sentences.append(timed_with(own, say))
+            sentences += [_what_batches_change(own, say), timed_with(own, say)]
             if bound == "overhead" and paths(own, say) == say("path.eager"):
                 sentences.append(say("roofline.unaccelerated"))
     if table["ceilings_apart"].any():
@@ -383,7 +399,7 @@ def peers(result: Result, plotter: Plotter) -> Drawing | None:
         ax.axvline(1, color=INK, linewidth=1, linestyle=":")
         ax.set_xlim(0, 1.3 * max(1, ratios["high"].max()))  # one scale, with room for each bar's number
         plotter.rows(ax, labels)
-        title = f"{say.term(phase)}, {context:,}\n{say('batching.batch', batch=int(batch))}"
+        title = say("peers.panel", phase=say.term(phase), context=int(context), batch=int(batch))
         ax.set(title=title, xlabel=say("peers.axis"))
     lossy = {say("peers.lossy"): Patch(facecolor=GREY, edgecolor="white", hatch="//")} if ratios["lossy"].any() else {}
     plotter.legend(figure, _model_keys(ratios, plotter) | lossy)

@@ -84,7 +84,12 @@ def _at_one_share(rows: pd.DataFrame, plotter: Plotter) -> str:
         costs.append(say(key, method=say(f"surgery_cache.by_{row['method']}"), times=number(row["ratio"])))
     listed = say("surgery_cache.model", model=plotter.name(rows["model"].iloc[0]), keep=keep, costs=say.clauses(costs))
     lie_apart = compared["ratio_high"].min() < compared["ratio_low"].max()
-    return say.sentences(say("surgery_cache.method_matters") if lie_apart else "", listed)
+    holds_input = any(row["method"] == "latent" and _is_exact(row) for row in compared.to_dict("records"))
+    return say.sentences(
+        say("surgery_cache.method_matters") if lie_apart else "",
+        listed,
+        say("surgery_cache.whole_input") if holds_input else "",
+    )
 
 
 def _what_sinks_do(rows: pd.DataFrame, plotter: Plotter) -> str:

@@ -188,21 +188,30 @@ def curves(result: Result, plotter: Plotter) -> Drawing | None:
     )
     table = table.sort_index()
     figure, (loss, gap) = plotter.panels(2)
+    names = {name: _curve_name(str(name), result, plotter.say) for name in table}
     legend = {}
     for index, (name, own) in enumerate(table.items()):
-        (legend[plotter.say.term(str(name))],) = loss.plot(own.index / 1e6, own, **_look(index))
+        (legend[names[name]],) = loss.plot(own.index / 1e6, own, **_look(index))
         gap.plot(own.index / 1e6, own - table.iloc[:, 0], **_look(index))
     loss.set(xlabel=plotter.say("axis.training_tokens"), ylabel=plotter.say("axis.loss"))
     gap.set(xlabel=plotter.say("axis.training_tokens"), ylabel=plotter.say("curves.gap"))
     plotter.legend(figure, legend)
     early, late = table.iloc[min(1, len(table) - 1)], table.iloc[-1]
     say = plotter.say
-    leaders = {"early": say.term(early.idxmin()), "late": say.term(late.idxmin())}
+    leaders = {"early": names[early.idxmin()], "late": names[late.idxmin()]}
     finding = say.sentences(
         say("curves.same" if early.idxmin() == late.idxmin() else "curves.changed", **leaders, tokens=early.name),
         say("curves.gap_change", first=early.max() - early.min(), last=late.max() - late.min()),
     )
     return Drawing(figure, table.reset_index(), finding)
+
+
+def _curve_name(variant: str, result: Result, say: Words) -> str:
+    """A step of the ladder holds all the changes before it, which its bare name would hide."""
+    baseline, *steps = (name for name in result.settings["variants"] if name != CONTROL)
+    if result.settings["plan"] != "ladder" or variant == baseline:
+        return say.term(variant)
+    return say("curves.all_added" if variant == steps[-1] else "curves.added", variant=say.term(variant))
 
 
 def _band(ax: Axes, rows: pd.DataFrame, x: str, y: str, index: int) -> Any:

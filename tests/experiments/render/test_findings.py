@@ -2,13 +2,14 @@
 
 import re
 
+import pandas as pd
 import pytest
 
 from experiments.analysis import summaries
 from experiments.render import gallery
-from experiments.render.figures import memory, speed, training
+from experiments.render.figures import insides, memory, parts, speed, surgery, training
 from experiments.render.plotter import Plotter
-from experiments.render.words import catalogue
+from experiments.render.words import Words, catalogue
 
 
 def finding(draw, result):
@@ -74,3 +75,33 @@ def test_a_finding_on_a_curve_goes_when_the_curve_changes(reference, draw, name,
 def test_the_chinese_keeps_to_one_set_of_terms():
     avoided = re.compile("损失的变差|位追踪|形状使|最慢的一对|头维度个数|无法判定|改造|续训|注意力汇(?!点)|留出集")
     assert not [key for key, texts in catalogue().items() if avoided.search(texts["zh"])]
+
+
+def test_a_curve_of_the_ladder_is_named_as_a_sum_of_changes(reference):
+    assert "“+ no dropout (all the steps)”" in finding(training.curves, reference["ablation"])
+    reference["ablation"].settings["plan"] = "add"
+    assert "“no dropout”" in finding(training.curves, reference["ablation"])
+
+
+def test_models_without_qk_norm_are_no_evidence_for_it(reference):
+    probe = reference["probe"]
+    assert "No model here has QKNorm" in finding(insides.largest_numbers, probe)
+    probe.settings["models"]["HuggingFaceTB/SmolLM2-135M"]["config"]["qk_norm"] = "rmsnorm"
+    assert "That model has no QKNorm" in finding(insides.largest_numbers, probe)
+
+
+def test_a_latent_that_loses_nothing_is_not_called_compression(reference):
+    result = reference["surgery"]
+    assert "no free compression" in finding(surgery.surgery_cache, result)
+    result.rows.loc[result.rows["method"] == "latent", "logit_error"] = 1
+    assert "no free compression" not in finding(surgery.surgery_cache, result)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "words"),
+    [(["compiled norm", "torch's norm"], "faster in some (compiled)"), (["compiled norm"] * 2, "and the input")],
+)
+def test_a_kernel_is_blamed_only_if_the_kernels_differ(kinds, words):
+    ratios = {"mid": [0.5, 2], "low": [0.4, 1.9], "high": [0.6, 2.1]}
+    table = pd.DataFrame({"kind": kinds, "part": "RMSNorm", "against": "LayerNorm", **ratios})
+    assert words in parts.kernel_finding(table, Words("en"))

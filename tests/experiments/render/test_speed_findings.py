@@ -103,3 +103,19 @@ def test_a_figure_says_when_a_prompt_was_timed_only_once(latency):
     latency.tables["rows"] = latency.rows.query("study != 'prefill' or context < 1024 or repeat == 0")
     assert "timed once" in basis("prefill", "decode")
     assert "timed once" not in basis("decode")
+
+
+@pytest.mark.parametrize(("share", "is_named"), [(0.25, True), (0.9, False)])
+def test_overhead_is_named_as_a_cause_of_decodes_gap(latency, share, is_named):
+    latency.rows["bandwidth"] = latency.rows["bytes"] / latency.rows["seconds"] / share
+    latency.rows["flop_rate"] = 1e15
+    assert (f"only {share:.0%} of the memory's bandwidth" in drawn(speed.prefill_decode, latency).finding) == is_named
+
+
+def test_the_roofline_says_when_a_batch_waits_for_arithmetic(latency):
+    rows = latency.rows
+    rows["bandwidth"] = rows["bytes"] / rows["seconds"] / 0.6
+    rows["flop_rate"] = 1e15
+    assert "at batch" not in drawn(speed.roofline, latency).finding
+    rows.loc[rows["batch"] == 16, "flop_rate"] = rows["flops"] / rows["seconds"] / 0.9
+    assert "at batch 16, 11 of the 11 points" in drawn(speed.roofline, latency).finding
