@@ -20,10 +20,10 @@ def key(finding: Finding) -> str:
 
 
 def verdicts(findings: Mapping[str, Finding], say: Words) -> str:
-    """A sentence for each kind of verdict, with the changes that got it."""
+    """A sentence for each kind of verdict, with the changes that got it. What was found comes before what wasn't."""
     names: dict[str, list[str]] = {}
-    for name, finding in findings.items():
-        names.setdefault(key(finding), []).append(say.term(name))
+    for name in sorted(findings, key=lambda name: (findings[name].outcome == "open", findings[name].is_in_doubt)):
+        names.setdefault(key(findings[name]), []).append(say.term(name))
     groups = (say.listing(own) + say("join.colon") + say(f"agreement.{kind}") for kind, own in names.items())
     return say.sentences(*groups)
 

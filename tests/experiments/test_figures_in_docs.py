@@ -68,9 +68,8 @@ def test_the_table_of_lossy_rungs_is_the_saved_one():
     rows = (
         results.load(REFERENCE, "evaluate").rows.query("data == 'wikitext2-test.txt'").set_index(["variant", "model"])
     )
-    for variant in ("int8_weights", "int8_kv", "int8_both"):
+    for variant in ("int8_weights", "int8_kv", "int8_both", "int8_inputs", "int4_weights", "Q4_0"):
         speed = rows.loc["exact", "decode_ms"] / rows.loc[variant, "decode_ms"]
         cost = rows.loc[variant, "perplexity"] / rows.loc["exact", "perplexity"] - 1
-        assert " | ".join(f"{speed[model]:.2f} × | {cost[model]:+.2%}" for model in speed.index) in read(
-            "docs/performance.md"
-        )
+        cells = " | ".join(f"{speed[model]:.2f} × | {cost[model]:+.2%}" for model in speed.index)
+        assert cells.replace("nan ×", "not timed") in read("docs/performance.md")

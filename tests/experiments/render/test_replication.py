@@ -112,6 +112,12 @@ def test_the_chapter_the_claim_and_the_opening_table_follow_both(first, second, 
     assert swiglu.conclude(saved, Plotter("en", [])).answer.startswith("Yes") == (key == "both_better")
 
 
+def test_the_confirmed_effects_are_told_first_and_the_unresolved_last():
+    saved = together(made_up("remove", {"QKNorm": -0.2}), made_up("ladder", {"SwiGLU": -0.2, "QKNorm": -0.2}))
+    text = agreement.verdicts(replication.findings(saved.find("ablation")), SAY)
+    assert text.index("QKNorm") < text.index("SwiGLU") < text.index("RMSNorm")
+
+
 def test_the_other_chapters_and_claims_heed_the_replication(reference):
     ladder = made_up("ladder", {"RoPE": -0.2})
     reference["study_kv_heads"].rows.loc[lambda rows: rows["variant"] == "GQA 2", "val_loss"] /= 8
