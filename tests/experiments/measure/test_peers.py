@@ -1,5 +1,7 @@
 """The peer benchmark: every engine runs the same model, each ratio is of the right rows, and the room check is true."""
 
+import sys
+
 import pandas as pd
 import pytest
 import torch
@@ -173,17 +175,19 @@ def test_the_room_check_counts_the_caches_of_a_batch(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a process's peak memory from Linux's /proc")
 def test_the_room_check_covers_what_a_run_holds():
-    pytest.importorskip("resource")
+    # VmHWM is the child's own peak. Its ru_maxrss would start at the peak of the process that runs the tests.
     program = """
-import resource, psutil, torch, transformers.models.qwen3.modeling_qwen3
+import pathlib, psutil, torch, transformers.models.qwen3.modeling_qwen3
 from experiments.harness import specs
 from experiments.measure import peer_lineup, peers
 spec, cpu = specs.parse("qwen3-0.6b+n_layers=3+vocab_size=16384"), torch.device("cpu")
 dtypes = [torch.float32, torch.bfloat16]
 before = psutil.Process().memory_info().rss
 peers.measure([spec], [16], dtypes, cpu, batches=[16], repeats=1, compile_peer=False)
-held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024) - before
+peak_kib = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+held = int(peak_kib) * 1024 - before
 print(held / peer_lineup.needed_bytes(spec.cfg, {16: [1, 16], 64: [1]}, dtypes, cpu, False))
 """
     assert 0.5 < float(python("-c", program).stdout) < 1
