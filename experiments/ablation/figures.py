@@ -4,12 +4,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from experiments.ablation import replication, summary
+from experiments.catalog.changes import CHANGES
 from experiments.catalog.declaration import CONTROL, VARIANT
 from experiments.harness.results import Result
 from experiments.render.chart import chart
 from experiments.render.plotter import COLOURS, GREY, INK, Drawing, Plotter, variant_look
-from experiments.render.words import Words
+from experiments.render.words import Words, catalogue
 
+ALL_STEPS = "all the steps"
 VERDICT_KEYS = {"better": "better", "worse": "worse", "not resolved": "open"}
 # What was found is told before what was not.
 AGREEMENTS = (
@@ -32,10 +34,12 @@ def forest(result: Result, plotter: Plotter) -> Drawing | None:
         return None
     if "replication" in result.tables:
         return _two_forests(result, plotter)
+    if plotter.on_slide:
+        table = _for_slide(table)
     is_ladder = result.meta["settings"]["plan"] == "ladder"
     names = []
     for row in table.itertuples():
-        name = say("forest.all") if row.role == summary.TOTAL else say.term(row.variant)
+        name = say.term(ALL_STEPS) if row.role == summary.TOTAL else say.term(row.variant)
         names.append(f"+ {name}" if is_ladder and row.role == VARIANT else name)
     drawn = table.assign(mid=table["difference"], resolved=table["verdict"].isin(["better", "worse"]))
     figure, (ax,) = plotter.panels(height=1.2 + 0.45 * len(table))
@@ -53,14 +57,25 @@ def _label_forest(ax: Axes, verdicts: list[str], say: Words) -> None:
 
 
 def _with_costs(effects: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """The total is named for the last step, which has a row of its own. Here it gets a name of its own."""
     costs = summary.variants(result).drop(columns=["seeds", "diverged"])
-    return effects.drop(columns="role").merge(costs, how="left")
+    table = effects.merge(costs, how="left")
+    table.loc[table["role"] == summary.TOTAL, "variant"] = ALL_STEPS
+    return table.drop(columns="role")
+
+
+def _for_slide(effects: pd.DataFrame) -> pd.DataFrame:
+    """The five parts and the control. Without the five parts, it is the user's own study, and stays whole."""
+    is_part = effects["variant"].isin([change.name for change in CHANGES]) & (effects["role"] == VARIANT)
+    return effects[is_part | (effects["role"] == CONTROL)] if is_part.any() else effects
 
 
 def _two_forests(ladder: Result, plotter: Plotter) -> Drawing:
     say = plotter.say
     first = summary.effects(ladder)
     second = ladder.tables["replication"]
+    if plotter.on_slide:
+        first, second = _for_slide(first), _for_slide(second)
     agreements = second.set_index("variant")["agreement"].dropna()
     labels = {name: say(f"agreement_label.{kind}") for name, kind in agreements.items()}
     first_rows = _row_names(first)
@@ -77,7 +92,7 @@ def _two_forests(ladder: Result, plotter: Plotter) -> Drawing:
             ax.hlines(place, row["low"], row["high"], color=colour, linewidth=2)
             ax.plot(row["difference"], place, marker, color=colour, markerfacecolor=face, markersize=7)
         (legend[say(f"value_forest.{name}")],) = ax.plot([], [], marker, color=colour)
-    plotter.rows(ax, [say("forest.all") if name == summary.TOTAL else say.term(name) for name in first_rows])
+    plotter.rows(ax, [say.term(ALL_STEPS) if name == summary.TOTAL else say.term(name) for name in first_rows])
     _label_forest(ax, [labels.get(name, "") for name in first_rows], say)
     plotter.legend(figure, legend)
 
@@ -90,12 +105,9 @@ def _two_forests(ladder: Result, plotter: Plotter) -> Drawing:
     )
     data.insert(0, "experiment", data.pop("experiment"))
     data["agreement"] = [labels.get(name) for name in [*first_rows, *_row_names(second)]]
-    ladder_alone = say.sentences(*_total_and_control(first, say))
-    sentences = [
-        _by_agreement(agreements, say),
-        say("replication.ladder_alone", text=ladder_alone) if ladder_alone else "",
-        say("replication.false_alarm") if _control_differs(second) else "",
-    ]
+    sentences = [_by_agreement(agreements, say), *_total_and_control(first, say)]
+    if _control_differs(second):
+        sentences.append(say("replication.false_alarm"))
     return Drawing(figure, data, say.sentences(*sentences))
 
 
@@ -103,9 +115,14 @@ def _by_agreement(agreements: pd.Series, say: Words) -> str:
     """A sentence for each kind of agreement, with the changes that got it."""
     sentences = []
     for kind in AGREEMENTS:
-        if names := [say.term(name) for name in agreements.index[agreements == kind]]:
-            sentences.append(say.listing(names) + say("join.colon") + say(f"agreement.{kind}"))
+        if names := [_as_made(name, say) for name in agreements.index[agreements == kind]]:
+            sentences.append(say(f"agreement_of.{kind}", changes=say.series(names)))
     return say.sentences(*sentences)
+
+
+def _as_made(change: str, say: Words) -> str:
+    """A change as the subject of a sentence."""
+    return say(f"change_made.{change}") if f"change_made.{change}" in catalogue() else say.term(change)
 
 
 def _row_names(effects: pd.DataFrame) -> list[str]:
@@ -129,7 +146,9 @@ def _what_helps(effects: pd.DataFrame, say: Words) -> str:
 def _total_and_control(effects: pd.DataFrame, say: Words) -> list[str]:
     sentences = []
     for total in effects[effects["role"] == summary.TOTAL].dropna(subset="difference").to_dict("records"):
-        sentences.append(say("forest.total", change=total["difference"], verdict=say.term(total["verdict"])))
+        key = f"total_{total['verdict']}" if total["verdict"] in replication.RESOLVED else "total"
+        change = total["difference"]
+        sentences.append(say(f"forest.{key}", change=change, size=abs(change), verdict=say.term(total["verdict"])))
     if _control_differs(effects):
         sentences.append(say("forest.false_alarm"))
     return sentences

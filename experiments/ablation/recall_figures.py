@@ -13,6 +13,7 @@ from experiments.render.plotter import COLOURS, GREY, INK, Drawing, Plotter, log
 from experiments.render.words import Words, size
 
 KIB = 2**10
+NEARLY_ALL = 0.99
 KEEP_EVERY_TOKEN = ("MHA", "GQA", "MQA", "MLA")
 SEED: dict[str, Any] = {"marker": "_", "linestyle": "none", "markersize": 11, "alpha": 0.6}
 NOT_CONVERGED: dict[str, Any] = {"marker": "x", "linestyle": "none"}
@@ -93,16 +94,17 @@ def _recalled(means: pd.DataFrame, result: Result, say: Words) -> str:
     if means.empty:
         return ""
     pairs = means["pairs"].max()
-    mixers = [
-        say(
-            "recall.mixer",
-            name=_name(row["mixer"], result, say),
-            accuracy=row["accuracy"],
-            cache=size(row["cache_bytes"]),
+    longest = means[means["pairs"] == pairs]
+    longest = longest.assign(name=[_name(mixer, result, say) for mixer in longest["mixer"]])
+    recalls_all = longest["accuracy"] >= NEARLY_ALL
+    sentences = [say("recall.finding", pairs=pairs)]
+    if recalls_all.any():
+        sentences.append(say("recall.nearly_all", names=say.series(longest["name"][recalls_all])))
+    for row in longest[~recalls_all].to_dict("records"):
+        sentences.append(
+            say("recall.mixer", name=row["name"], accuracy=row["accuracy"], cache=size(row["cache_bytes"]))
         )
-        for row in means[means["pairs"] == pairs].to_dict("records")
-    ]
-    return say("recall.finding", pairs=pairs, mixers=say.clauses(mixers))
+    return say.sentences(*sentences)
 
 
 def _limits(result: Result, say: Words) -> list[str]:

@@ -1,4 +1,4 @@
-"""Does a second ablation, which takes the changes in another order, find what the ladder found?"""
+"""Does a second ablation, which tests each change alone, find what the ladder found?"""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -55,10 +55,13 @@ def _where_each_breaks(losses: pd.DataFrame, trained: int, say: Words) -> str:
         return ""
     broken = losses[~is_inside & (losses["mean"] > losses["variant"].map(inside) + BREAKDOWN)]
     breaks = broken.groupby("variant")["position"].min().sort_values()
+    sentences = [say("length.finding", trained=trained)]
     places = [say("length.at", variant=say.term(str(name)), position=position) for name, position in breaks.items()]
-    holding = say.listing(map(say.term, inside.index.difference(breaks.index)))
-    worst = say.term(str(inside.idxmax()))
-    return say("length.finding", trained=trained, places=say.clauses(places), holding=holding, worst=worst)
+    if places:
+        sentences.append(say("length.breaking", places=say.clauses(places)))
+    if len(holding := inside.index.difference(breaks.index)):
+        sentences.append(say("length.holding", variants=say.listing(map(say.term, holding))))
+    return say.sentences(*sentences, say("length.worst", variant=say.term(str(inside.idxmax()))))
 
 
 @chart("study_qknorm", "trained", "common/attention.py:textbook_attention")
@@ -85,11 +88,12 @@ def qknorm(result: Result, plotter: Plotter) -> Drawing | None:
         ax.set(xlabel=say("qknorm.rate"), ylabel=label)
     log_axis(logit, "y")
     plotter.legend(figure, legend)
-    return Drawing(
-        figure,
-        summary.variants(result)[["variant", "lr", "seeds", "diverged", "val_loss", "max_logit"]],
-        qknorm_finding(result, say),
-    )
+    means = summary.variants(result)[["variant", "lr", "seeds", "diverged"]]
+    runs = rows.astype({"val_loss": float, "max_logit": float}).groupby(["variant", "lr"], sort=False)
+    for column in ("val_loss", "max_logit"):
+        for ending, measure in (("", "mean"), ("_low", "min"), ("_high", "max")):  # a line and its band
+            means[column + ending] = runs[column].agg(measure).to_numpy()
+    return Drawing(figure, means, qknorm_finding(result, say))
 
 
 def qknorm_finding(result: Result, say: Words) -> str:
@@ -102,6 +106,9 @@ def qknorm_finding(result: Result, say: Words) -> str:
     best_plain_rate = means[means["variant"] == "no QKNorm"].sort_values("val_loss")["lr"].iloc[0]
     key = "no_gain" if better.empty else "insurance" if better.min() > best_plain_rate else "better"
     sentences.append(say(f"qknorm.{key}", rates=say.listing(f"{lr:g}" for lr in better)))
+    lost = [lr for lr, runs in result.rows.groupby("lr") if summary.learned_nothing(runs) == ["no QKNorm"]]
+    if lost:
+        sentences.append(say("qknorm.lost", rates=say.listing(f"{lr:g}" for lr in lost)))
     if len(worse):
         sentences.append(say("qknorm.worse", rates=say.listing(f"{lr:g}" for lr in worse)))
     if diverged := int(means["diverged"].sum()):
@@ -141,4 +148,6 @@ def kv_quality(result: Result, plotter: Plotter) -> Drawing:
     ]
     effects = effects.rename(columns={"low": "difference_low", "high": "difference_high"})
     table = table.merge(effects[["variant", "difference", "difference_low", "difference_high", "verdict"]], how="left")
+    dots = rows[["variant", "seed", "val_loss"]].rename(columns={"val_loss": "run_loss"})
+    table = table.merge(dots)
     return Drawing(figure, table, say.sentences(*sentences))

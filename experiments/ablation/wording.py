@@ -81,6 +81,14 @@ def effect_text(effect: Any, say: Words) -> str:
     return say("training.effect", change=change, verdict=say.term(effect.verdict)).strip()
 
 
+def caption_of_both(ladder: Result, other: Result, say: Words) -> str:
+    """For the figure that shows two ablations."""
+    sentences = [say("replication.caption_ladder"), say(f"replication.caption_{other.settings['plan']}")]
+    if ladder.settings.get("data_sha256") != other.settings.get("data_sha256"):
+        sentences.append(say("replication.caption_texts"))
+    return say.sentences(*sentences, say("replication.caption"))
+
+
 def differences(ladder: Result, other: Result, say: Words) -> str:
     """All that differs at once, since any of it may be why two effects do."""
     first = ladder.settings

@@ -18,16 +18,14 @@ def card_attention(result: Result, plotter: Plotter) -> Drawing | None:
         return None
     say = plotter.say
     times = _with_shares(result.tables["attention"])
-    size = 14 if plotter.narrow else 19
     figure, axes = plotter.panels(times["batch"].nunique(), height=3.2, share_y=True)
     for ax, (batch, own) in zip(axes, times.groupby("batch"), strict=True):
         _lines(ax, own, plotter)
-        ax.set_title(say("card_attention.batch", batch=batch), fontsize=size)
-        ax.set_xlabel(say("column.kv_heads"), fontsize=size)
-        ax.tick_params(labelsize=size)
+        ax.set_title(say("card_attention.batch", batch=batch))
+        ax.set_xlabel(say("column.kv_heads"))
     for ax in axes if plotter.narrow else axes[:1]:
-        ax.set_ylabel(say("card_attention.axis"), fontsize=size)
-    axes[-1].legend(fontsize=size, frameon=False)
+        ax.set_ylabel(say("card_attention.axis"))
+    axes[-1].legend(frameon=False)
     return Drawing(figure, times, say("card_attention.finding", **_quoted(times)))
 
 
@@ -44,7 +42,7 @@ def _lines(ax: Axes, times: pd.DataFrame, plotter: Plotter) -> None:
     shares = times.pivot_table("median_share", "kv_heads", "context")
     for index, context in enumerate(shares):
         look = variant_look(index)
-        look.update(linewidth=3, markersize=9)
+        look.update(markersize=6)
         ax.plot(shares[context], label=plotter.say("card_attention.context", context=context), **look)
     ax.set_xscale("log")
     ax.invert_xaxis()

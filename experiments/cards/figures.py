@@ -7,7 +7,7 @@ from matplotlib.lines import Line2D
 from experiments.cards.estimate import TERMS
 from experiments.harness.results import Result
 from experiments.render.chart import chart
-from experiments.render.plotter import COLOURS, INK, SLIDE, Drawing, Plotter
+from experiments.render.plotter import COLOURS, INK, PAGE, Drawing, Plotter
 from experiments.render.words import Words
 
 BATCH_CONTEXT = 1024  # at which the batch grows
@@ -24,8 +24,8 @@ def card_terms(result: Result, plotter: Plotter) -> Drawing | None:
     bases = {twin: model for model, twin in result.settings["twins"].items()}
     models = list(steps["model"].unique())
     figure, axes = plotter.panels(2 * len(models), height=2.2, per_row=len(models))
-    if not plotter.narrow:
-        figure.set_size_inches(SLIDE)
+    if not (plotter.narrow or plotter.on_slide):
+        figure.set_size_inches(PAGE)
     sweeps = {"context": steps[steps["batch"] == 1], "batch": steps[steps["context"] == BATCH_CONTEXT]}
     for row, (along, sweep) in enumerate(sweeps.items()):
         for ax, model in zip(axes[row * len(models) :], models, strict=False):

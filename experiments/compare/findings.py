@@ -61,7 +61,7 @@ class Findings:
             return
         own, base = (self.rows[model]["parameters"] for model in (name, self.baseline.name))
         if own < (1 - NO_CHANGE) * base:
-            yield say("compare.smaller", share=1 - own / base, own=count(own), base=count(base))
+            yield say("compare.smaller", share=1 - own / base, own=f"{own:,.0f}", base=f"{base:,.0f}")
         effects: dict[str, list[str]] = {"buys": [], "costs": [], "same": [], "unclear": [], "unmeasured": []}
         for kind, phrase in self._effects(self.rows[name]):
             effects[kind].append(phrase)

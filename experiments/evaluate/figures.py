@@ -48,15 +48,12 @@ def _lossy_finding(rows: pd.DataFrame, plotter: Plotter) -> str:
     say = plotter.say
     fastest = rows.sort_values("speed_up", ascending=False).iloc[0]
     worst = rows.groupby("variant", sort=False)["perplexity_change"].max()
-    costs = [say("lossy.change", variant=say.term(str(name)), change=change) for name, change in worst.items()]
-    return say(
-        "lossy.finding",
-        model=plotter.name(fastest["model"]),
-        variant=say.term(fastest["variant"]),
-        times=number(fastest["speed_up"]),
-        data=fastest["data"],
-        costs=say.clauses(costs),
-    )
+    best = {"model": plotter.name(fastest["model"]), "variant": say.term(fastest["variant"])}
+    sentences = [say("lossy.finding", **best, times=number(fastest["speed_up"]))]
+    timed = worst[worst.index.isin(rows.dropna(subset="speed_up")["variant"])]
+    for name in dict.fromkeys([fastest["variant"], *timed.nlargest(1).index]):
+        sentences.append(say("lossy.change", variant=say.term(name), change=worst[name], data=fastest["data"]))
+    return say.sentences(*sentences)
 
 
 def _label(value: float, text: str) -> str:

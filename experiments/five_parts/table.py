@@ -110,7 +110,7 @@ def side_by_side(pair: Pair, five_parts: Result | None, say: Words) -> SideBySid
         rows.append(row)
     contexts = {"memory": pair.memory_context, "time": pair.time_context}
     key = "five_parts.conditions" if pair.memory_context == pair.time_context else "five_parts.two_contexts"
-    conditions = say(key, device=pair.device, dtype=pair.dtype, **contexts)
+    conditions = say(key, device=say.device(pair.device), dtype=pair.dtype, **contexts)
     if not factors:
         return SideBySide(Table(head, rows), conditions, [], "")
     old, new = names.values()

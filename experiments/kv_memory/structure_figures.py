@@ -1,12 +1,14 @@
 """What the models are: their diagrams, and where their parameters are."""
 
+import textwrap
 from itertools import groupby
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
-from matplotlib.patches import FancyBboxPatch
+from matplotlib.figure import Figure
+from matplotlib.patches import FancyBboxPatch, Rectangle
 
 from experiments.catalog import changes
 from experiments.harness.results import Result
@@ -36,10 +38,8 @@ def differences(result: Result) -> pd.DataFrame:
 @chart("kv_memory", "config", "common/decoder.py:Block")
 def architecture(result: Result, plotter: Plotter) -> Drawing:
     names, models = pair(result), result.meta["settings"]["models"]
-    figure, axes = plotter.panels(len(names), height=5.2)
-    for ax, name in zip(axes, names, strict=True):
-        ax.set_title(plotter.wrap(plotter.name(name), 45), color=plotter.colour(name), fontweight="bold")
-        _diagram(ax, _boxes(models[name], plotter.say), models[name]["config"]["n_layers"], plotter.colour(name))
+    shown = {name: models[name] for name in names}
+    figure = _in_rows(shown, plotter) if plotter.on_slide else _in_columns(shown, plotter)
     table = differences(result)
     both_have = table[names].dropna()
     between = both_have[both_have.map(str).nunique(axis=1) > 1].index
@@ -51,6 +51,47 @@ def architecture(result: Result, plotter: Plotter) -> Drawing:
             finding = plotter.say.sentences(finding, caveat)
     table = table.assign(differs=table.index.isin(between), is_part=table.index.isin(slots))
     return Drawing(figure, table.rename_axis("field").reset_index(), finding)
+
+
+def _in_columns(models: dict[str, Any], plotter: Plotter) -> Figure:
+    figure, axes = plotter.panels(len(models), height=5.2)
+    for ax, (name, facts) in zip(axes, models.items(), strict=True):
+        ax.set_title(plotter.wrap(plotter.name(name), 45), color=plotter.colour(name), fontweight="bold")
+        _diagram(ax, _boxes(facts, plotter.say), facts["config"]["n_layers"], plotter.colour(name))
+    return figure
+
+
+def _in_rows(models: dict[str, Any], plotter: Plotter) -> Figure:
+    """For a slide: each model from left to right, with the parts' names and no sizes."""
+    say = plotter.say
+    figure, (ax,) = plotter.panels()
+    ax.set(xlim=(0, 12), ylim=(len(models), 0))
+    ax.axis("off")
+    for row, (name, facts) in enumerate(models.items()):
+        cfg, colour, y = facts["config"], plotter.colour(name), row + 0.58
+        ax.text(0, row + 0.1, plotter.name(name), color=colour, fontweight="bold", va="center")
+        ax.add_patch(Rectangle((1.85, row + 0.24), 8.55, 0.68, fill=False, edgecolor=GREY, linestyle="--"))
+        ax.text(10.4, row + 0.13, say("architecture.layers", layers=cfg["n_layers"]), ha="right", va="center")
+        ax.annotate("", (10.6, y), (1, y), arrowprops={"arrowstyle": "->", "color": INK})
+        boxes = _boxes(facts, say)
+        names = [text.partition("\n")[0].replace(" + ", "\n+ ") for text, _ in boxes[1:5]]
+        has_table = cfg["position"] == "learned"
+        embedding = say.term("embedding") + (f"\n+ {say('architecture.table')}" if has_table else "")
+        for text, x in zip([embedding, *names], (0.85, 2.85, 5.0, 7.15, 9.3), strict=True):
+            look = _box_look(colour, is_slot=text != embedding or has_table)
+            ax.text(x, y, _in_lines(text), ha="center", va="center", bbox=look, in_layout=False)
+        head = plotter.wrap(say.term("head"), 8)
+        ax.text(11.25, y, head, ha="center", va="center", bbox=_box_look(colour, False), in_layout=False)
+    return figure
+
+
+def _in_lines(text: str) -> str:
+    return "\n".join(textwrap.fill(line, 9, break_long_words=False) for line in text.split("\n"))
+
+
+def _box_look(colour: str, is_slot: bool) -> dict[str, Any]:
+    tint = tuple(0.85 + 0.15 * channel for channel in to_rgba(colour)[:3])
+    return {"boxstyle": "round,pad=0.3", "fc": tint if is_slot else "white", "ec": colour if is_slot else GREY}
 
 
 def _boxes(facts: dict[str, Any], say: Words) -> list[tuple[str, bool]]:
@@ -94,9 +135,8 @@ def _diagram(ax: Axes, boxes: list[tuple[str, bool]], layers: int, colour: str) 
     for branch, join in ((2.0, 5.15), (5.6, 8.75)):  # the residual paths
         ax.plot([5, 9.1, 9.1, 5], [branch, branch, join, join], color=INK, linewidth=1)
         ax.text(5, join, "+", ha="center", va="center", bbox={"boxstyle": "circle,pad=0.08", "fc": "white", "ec": INK})
-    tint = tuple(0.85 + 0.15 * channel for channel in to_rgba(colour)[:3])
     for (text, is_slot), y in zip(boxes, (0.7, 2.7, 4.0, 6.3, 7.6, 9.8, 11.0), strict=True):
-        look = {"boxstyle": "round,pad=0.3", "fc": tint if is_slot else "white", "ec": colour if is_slot else GREY}
+        look = _box_look(colour, is_slot)
         ax.text(5, y, text, ha="center", va="center", fontsize="small", bbox=look, in_layout=False)
 
 

@@ -64,5 +64,7 @@ def _batch_gain(timed: pd.DataFrame, plotter: Plotter) -> str:
     small = timed.loc[timed["model"] == model, "batch"].min()
     large = own["batch"].mode().max()
     rows = own[own["batch"] == large].sort_values("context").to_dict("records")
-    gains = say.listing(say("batching.gain", times=number(row["speed_up"]), context=row["context"]) for row in rows)
-    return say("batching.finding", model=plotter.name(model), small=small, large=large, gains=gains)
+    ends = rows[:1] + rows[1:][-1:]  # the shortest context, and the longest
+    gains = say.clauses(say("batching.gain", times=number(row["speed_up"]), context=row["context"]) for row in ends)
+    finding = say("batching.finding", model=plotter.name(model), small=small, large=large, gains=gains)
+    return say.sentences(finding, say("batching.fades") if ends[-1]["speed_up"] < ends[0]["speed_up"] else "")

@@ -70,9 +70,12 @@ def fastest_path(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def absent(table: pd.DataFrame, plotter: Plotter) -> str:
-    missing = table[~table["status"].isin(["ok", "skipped"])].drop_duplicates(["model", "context", "batch", "status"])
-    cells = [
-        f"{plotter.name(t.model)} {t.context:,.0f} × {t.batch:.0f} ({plotter.say.term(t.status)})"
-        for t in missing.itertuples()
-    ]
-    return plotter.say("common.absent", cells=plotter.say.listing(cells)) if cells else ""
+    """Why a line ends early: for each model and cause, the first size that has no point."""
+    say = plotter.say
+    missing = table[~table["status"].isin(["ok", "skipped"])].sort_values(["context", "batch"])
+    sentences = []
+    for row in missing.drop_duplicates(["model", "status"]).to_dict("records"):
+        key = "absent.past_context" if row["status"] == "past_context" else "absent.other"
+        size = {"context": row["context"], "batch": row["batch"]}
+        sentences.append(say(key, model=plotter.name(row["model"]), cause=say.term(row["status"]), **size))
+    return say.sentences(*sentences)

@@ -2,6 +2,7 @@
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from experiments.harness.results import Result
@@ -54,16 +55,11 @@ def prefill_decode(result: Result, plotter: Plotter) -> Drawing | None:
     if not (pair := _slowest(table, "prefill", "eager")):
         return None
     table = phase_rates(table)
-    figure, (wait, rate) = plotter.panels(2)
-    _lines_by_model(wait, milliseconds(table), {"prefill": ""}, plotter)
-    phases = _lines_by_model(rate, table, {"prefill": say.term("prefill"), "eager": say.term("decode")}, plotter)
-    wait.set(title=say("prefill_decode.wait"), xlabel=say("axis.context"), ylabel=say("axis.ms"))
-    rate.set(title=say("prefill_decode.rate"), xlabel=say("axis.context"), ylabel=say("axis.tokens_per_second"))
-    plotter.legend(figure, plotter.model_keys(table["model"]) | phases)
     first, step = pair
     per_token = first["ms"] / (first["context"] - 1)
     gap = step["ms"] / per_token
     where = {"model": plotter.name(step["model"]), "context": int(step["context"])}
+    figure = _two_bars(per_token, step, plotter) if plotter.on_slide else _both_phases(table, plotter)
     sentences = [
         say("prefill_decode.model", **where, prefill=number(per_token), decode=number(step["ms"])),
         say("prefill_decode.slower" if gap > CLEAR_GAP else "prefill_decode.alike", times=number(gap)),
@@ -72,7 +68,30 @@ def prefill_decode(result: Result, plotter: Plotter) -> Drawing | None:
     data = with_kernels(table, ["model", "variant", "context", "batch", *TIMES, "bandwidth_share"])
     data = data.assign(tokens_per_second=table["mid"], ms_per_token=1e3 * table["batch"] / table["mid"])
     data = data.join(as_multiples(table, table["variant"] == "eager", ["model", "context"], "times_decode"))
-    return Drawing(figure, data, say.sentences(*sentences, absent(table, plotter)))
+    return Drawing(figure, data, say.sentences(*sentences, absent(table, plotter)), say.sentences(*sentences[1:]))
+
+
+def _both_phases(table: pd.DataFrame, plotter: Plotter) -> Figure:
+    say = plotter.say
+    figure, (wait, rate) = plotter.panels(2)
+    _lines_by_model(wait, milliseconds(table), {"prefill": ""}, plotter)
+    phases = _lines_by_model(rate, table, {"prefill": say.term("prefill"), "eager": say.term("decode")}, plotter)
+    wait.set(title=say("prefill_decode.wait"), xlabel=say("axis.context"), ylabel=say("axis.ms"))
+    rate.set(title=say("prefill_decode.rate"), xlabel=say("axis.context"), ylabel=say("axis.tokens_per_second"))
+    plotter.legend(figure, plotter.model_keys(table["model"]) | phases)
+    return figure
+
+
+def _two_bars(prefill_ms: float, step: pd.Series, plotter: Plotter) -> Figure:
+    """One token's time in each phase, for one model and context."""
+    say = plotter.say
+    figure, (ax,) = plotter.panels()
+    times = pd.DataFrame({"mid": [prefill_ms, step["ms"]]})
+    plotter.bars(ax, range(2), times, [number(ms) for ms in times["mid"]], plotter.colour(step["model"]))
+    plotter.rows(ax, [say.term("prefill"), say.term("decode")])
+    title = say("prefill_decode.panel", model=plotter.name(step["model"]), context=int(step["context"]))
+    ax.set(title=title, xlabel=say("axis.ms_per_token"))
+    return figure
 
 
 def overhead_in_gap(step: pd.Series, say: Words) -> str:
@@ -93,11 +112,13 @@ def step_time(result: Result, plotter: Plotter) -> Drawing | None:
     figure, (ax,) = plotter.panels()
     path = paths(table[table["variant"] == "fast"], say)
     variants = {variant: say(f"step_time.{variant}", path=path) for variant in ("eager", "no_cache", "fast")}
-    plotter.legend(
-        figure, plotter.model_keys(table["model"]) | _lines_by_model(ax, milliseconds(table), variants, plotter)
-    )
-    ax.set(xlabel=say("step_time.position"), ylabel=say("axis.ms_per_token"))
     slow, quick = pair
+    shown = table
+    if plotter.on_slide:
+        shown = table[(table["model"] == slow["model"]) & (table["variant"] != "fast")]
+    lines = _lines_by_model(ax, milliseconds(shown), variants, plotter)
+    plotter.legend(figure, plotter.model_keys(shown["model"]) | lines)
+    ax.set(xlabel=say("step_time.position"), ylabel=say("axis.ms_per_token"))
     gap = slow["ms"] / quick["ms"]
     where = {"model": plotter.name(slow["model"]), "context": int(slow["context"])}
     sentences = [
@@ -111,7 +132,7 @@ def step_time(result: Result, plotter: Plotter) -> Drawing | None:
     data = with_kernels(table, ["model", "variant", "context", "batch", *TIMES])
     for base, name in (("no_cache", "times_no_cache"), ("eager", "times_eager")):
         data = data.join(as_multiples(per_second(table, 1), table["variant"] == base, ["model", "context"], name))
-    return Drawing(figure, data, say.sentences(*sentences, hidden, absent(table, plotter)))
+    return Drawing(figure, data, say.sentences(*sentences, hidden, absent(table, plotter)), say.sentences(*sentences))
 
 
 def hidden_by_launches(steps: pd.DataFrame, say: Words) -> str:

@@ -38,8 +38,11 @@ def ladder(result: Result, plotter: Plotter) -> Drawing | None:
     table = per_second(pd.concat([uncached, rungs], ignore_index=True).dropna(subset="variant"), 1.0)
     timed = set(table.loc[table["status"] == "ok", "variant"])
     order = [rung for rung in dict.fromkeys(table.sort_values("status", kind="stable")["variant"]) if rung in timed]
+    if plotter.on_slide:  # the largest model, and the rungs that keep its logits
+        models = [table.loc[table["bytes"].idxmax(), "model"]]
+        order = [rung for rung in order if rung not in set(table.loc[table["role"] == LOSSY, "variant"])]
     figure, axes = plotter.panels(len(models), height=1.2 + 0.36 * len(order), share_y=True)
-    sentences = []
+    gains = []
     for ax, name in zip(axes, models, strict=True):
         own = table[table["model"] == name].set_index("variant").reindex(order)
         idle = _idle_rungs(result, name)
@@ -51,7 +54,9 @@ def ladder(result: Result, plotter: Plotter) -> Drawing | None:
             bar.set(**({"hatch": "//", "edgecolor": "white"} if role == LOSSY else {}))
         plotter.rows(ax, [say.term(rung) for rung in order])
         ax.set(title=plotter.wrap(plotter.name(name)), xlabel=say("axis.tokens_per_second"))
-        sentences.append(_ladder_gain(result, name, plotter))
+        gains.append(_ladder_gain(result, name, plotter))
+    point = say("ladder.gains", gains=say.clauses(gains))
+    sentences = [point]
     skipped = table[table["status"] == "skipped"].drop_duplicates(["variant", "note"])
     for t in skipped.itertuples():
         reason = say("ladder.needs_compiler") if "C++ compiler" in t.note else say.term(t.note)
@@ -62,7 +67,7 @@ def ladder(result: Result, plotter: Plotter) -> Drawing | None:
         table, ["model", "variant", "context", *TIMES, "bandwidth_share", "bound", "setup_seconds", "note"]
     )
     data = data.assign(tokens_per_second=table["mid"]).join(as_multiples(table, table["role"] == BASELINE, ["model"]))
-    return Drawing(figure, data, say.sentences(*sentences, absent(rungs[rungs["variant"].isna()], plotter)))
+    return Drawing(figure, data, say.sentences(*sentences, absent(rungs[rungs["variant"].isna()], plotter)), point)
 
 
 def _idle_rungs(result: Result, model: str) -> list[str]:

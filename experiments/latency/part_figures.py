@@ -10,6 +10,7 @@ from experiments.catalog.declaration import BASELINE
 from experiments.harness.results import Result
 from experiments.latency import summary
 from experiments.latency.drawing import TIMES, curve, milliseconds, timed_with, with_kernels
+from experiments.latency.figures import CLEAR_GAP
 from experiments.render.chart import chart
 from experiments.render.plotter import GREY, KIND_LOOKS, LINES, Drawing, Plotter, log_axis
 from experiments.render.words import Words, number, size
@@ -29,7 +30,8 @@ def kv_heads(result: Result, plotter: Plotter) -> Drawing | None:
     model, context, batch = table.iloc[0][["model", "context", "batch"]]
     figure, (ax,) = plotter.panels()
     legend = {}
-    for line, (variant, own) in enumerate(table.groupby("variant", sort=False)):
+    shown = table[table["variant"].isin(_two_ways(set(table["variant"])))] if plotter.on_slide else table
+    for line, (variant, own) in enumerate(shown.groupby("variant", sort=False)):
         curve(ax, own["kv_heads"], own, plotter.colour(model), line)
         legend[say(f"kv_heads.{variant}")] = Line2D([], [], color=plotter.colour(model), **LINES[line])
     log_axis(ax, "x", table["kv_heads"].unique())
@@ -41,7 +43,24 @@ def kv_heads(result: Result, plotter: Plotter) -> Drawing | None:
     data = with_kernels(table, ["model", "variant", "kv_heads", "context", "batch", *TIMES, "bound"])
     most = rows[rows["kv_heads"] == rows["kv_heads"].max()]
     data = data.merge(_paired(rows.drop(most.index), most, ["variant", "kv_heads"], "variant"), how="left")
-    return Drawing(figure, data, _kv_heads_finding(data, table, say))
+    way, copied = _two_ways(set(data["variant"]))
+    uncopied = data["kv_heads"].map(data[data["variant"] == way].set_index("kv_heads")["ms"])
+    data["times_uncopied"] = (data["ms"] / uncopied).where(data["variant"] == copied)
+    sentences = _kv_heads_finding(data, table, say)
+    cost = _cost_of_the_copy(data, say)
+    point = [*sentences[:1], cost] if cost else sentences[:2]
+    return Drawing(figure, data, say.sentences(*sentences, cost), say.sentences(*point))
+
+
+def _cost_of_the_copy(data: pd.DataFrame, say: Words) -> str:
+    """With the fewest KV heads, if it is large."""
+    times = data.loc[data["kv_heads"] == data["kv_heads"].min(), "times_uncopied"].max()
+    return say("kv_heads.copy_costs", times=number(times)) if times > CLEAR_GAP else ""
+
+
+def _two_ways(timed: set[str]) -> tuple[str, str]:
+    """Without a copy of K and V, and with one. On a GPU, only the accelerated two leave the overhead out."""
+    return ("fast", "fast_copied") if {"fast", "fast_copied"} <= timed else ("grouped", "copied")
 
 
 def _paired(rows: pd.DataFrame, bases: pd.DataFrame, keys: list[str], shared: str) -> pd.DataFrame:
@@ -53,15 +72,15 @@ def _paired(rows: pd.DataFrame, bases: pd.DataFrame, keys: list[str], shared: st
     return pd.DataFrame(found, columns=[*keys, *SPEED_UP])
 
 
-def _kv_heads_finding(data: pd.DataFrame, steps: pd.DataFrame, say: Words) -> str:
+def _kv_heads_finding(data: pd.DataFrame, steps: pd.DataFrame, say: Words) -> list[str]:
     most = int(data["kv_heads"].max())
     fewest = int(data["kv_heads"].min())
     at_fewest = data[data["kv_heads"] == fewest].set_index("variant")[SPEED_UP].dropna()
     gains = at_fewest.set_axis(statistics.MIDDLE, axis="columns").to_dict("index")
     if not gains:
-        return ""
-    in_graphs = {"fast", "fast_copied"} <= set(gains)  # on a GPU, only these two leave the overhead out
-    way, copied = ("fast", "fast_copied") if in_graphs else ("grouped", "copied")
+        return []
+    way, copied = _two_ways(set(gains))
+    in_graphs = way == "fast"
     if way not in gains:
         way = next(iter(gains))
     gain = gains[way]
@@ -80,7 +99,7 @@ def _kv_heads_finding(data: pd.DataFrame, steps: pd.DataFrame, say: Words) -> st
         is_hidden = gains["grouped"]["high"] < gain["low"] and "grouped" in waiting
         key = "kv_heads.eager_hides" if is_hidden else "kv_heads.eager_alike"
         sentences.append(say(key, times=_with_interval(gains["grouped"]), kernels=waiting.get("grouped")))
-    return say.sentences(*sentences)
+    return sentences
 
 
 @chart("latency", "timed", "qwen3/beyond/window.py:WindowAttention.forward", studies=("kinds",))
@@ -122,11 +141,11 @@ def _kinds_finding(data: pd.DataFrame, say: Words) -> str:
     if compared.empty:
         return ""
     context = compared["context"].max()
-    kinds = [
-        say("kinds_time.kind", kind=say(f"cache_kinds.kind_{row['variant']}"), **row)
-        for row in compared[compared["context"] == context].to_dict("records")
-    ]
-    return say("kinds_time.finding", context=context, kinds=say.clauses(kinds))
+    rows = compared[compared["context"] == context].to_dict("records")
+    rows = [row | {"kind": say(f"cache_kinds.kind_{row['variant']}")} for row in rows]
+    kinds = say.clauses(say("kinds_time.kind", **row) for row in rows)
+    trades = [say("kinds_time.trade", **row) for row in rows if row["times_flops"] > 1 > row["reading_share"]]
+    return say.sentences(say("kinds_time.finding", context=context, kinds=kinds), *trades)
 
 
 @chart("latency", "timed", "qwen3/model.py:GroupedQueryAttention.share_heads", studies=("sharing",))
@@ -180,16 +199,12 @@ def kernels(result: Result, plotter: Plotter) -> Drawing | None:
 
 def kernel_finding(table: pd.DataFrame, say: Words) -> str:
     """`table` has one part's ratios of times."""
-    return say(
-        "kernels.finding",
-        part=table["part"].iloc[0],
-        against=table["against"].iloc[0],
-        low=table["mid"].min(),
-        high=table["mid"].max(),
-        cases=len(table),
-        faster=(table["verdict"] == "faster").sum(),
-        slower=(table["verdict"] == "slower").sum(),
-    )
+    part = table["part"].iloc[0]
+    ratios = {"low": table["mid"].min(), "high": table["mid"].max()}
+    clear = set(table["verdict"]) & {"faster", "slower"}
+    key = "depends" if len(clear) == 2 else next(iter(clear), "alike")
+    measured = say("kernels.finding", part=part, against=table["against"].iloc[0], **ratios)
+    return say.sentences(measured, say(f"kernels.{key}", part=part))
 
 
 @chart("latency", "timed", "qwen3/model.py:GroupedQueryAttention.forward", studies=("swaps",))
@@ -203,8 +218,11 @@ def swaps(result: Result, plotter: Plotter) -> Drawing | None:
     steps = summary.timed_rows(result, "swaps")
     caveat = say("swaps.eager") if (steps["path"] == "eager").all() else timed_with(steps, say)
     data = table.assign(time_change=table["mid"] - 1)
-    changes = [
-        say("swaps.change", part=row["variant"], change=row["time_change"], verdict=say.term(row["verdict"]))
-        for row in data.to_dict("records")
+    is_clear = data["verdict"].isin(["faster", "slower"])
+    sentences = [
+        say(f"swaps.{row['verdict']}", part=row["variant"], change=abs(row["time_change"]))
+        for row in data[is_clear].to_dict("records")
     ]
-    return Drawing(figure, data, say.sentences(say("swaps.finding", changes=say.listing(changes)), caveat))
+    if not is_clear.all():
+        sentences.append(say("swaps.alike", parts=say.series(data["variant"][~is_clear])))
+    return Drawing(figure, data, say.sentences(*sentences, caveat))

@@ -58,8 +58,6 @@ def roofline(result: Result, plotter: Plotter) -> Drawing | None:
     sentences = _three_regimes(table, plotter) if on_a_card else _bounds_by_phase(table, say)
     if table["ceilings_apart"].any():
         sentences.append(say("roofline.apart" if table["ceilings_apart"].all() else "roofline.partly_apart"))
-    if not table["ceilings_apart"].all():
-        sentences.append(say("roofline.in_turn"))
     shares = ["bandwidth_share", "compute_share"]
     data = with_kernels(
         table, ["study", "model", "variant", "context", "batch", "intensity", "gflops", *shares, "bound"]
@@ -75,7 +73,6 @@ def _bounds_by_phase(table: pd.DataFrame, say: Words) -> list[str]:
         typical = own.loc[own["bound"] == bound, ["bandwidth_share", "compute_share"]].median()
         shares = {"bandwidth": typical["bandwidth_share"], "compute": typical["compute_share"]}
         sentences.append(say(f"roofline.{bound}", phase=say(f"roofline.{phase}"), **shares))
-        sentences.append(say("roofline.median", count=(own["bound"] == bound).sum(), all=len(own)))
         if phase == "decode":
             sentences += [_what_batches_change(own, say), timed_with(own, say)]
             if bound == "overhead" and (own["path"] == "eager").all():
@@ -85,10 +82,9 @@ def _bounds_by_phase(table: pd.DataFrame, say: Words) -> list[str]:
 
 def _what_batches_change(steps: pd.DataFrame, say: Words) -> str:
     largest = steps[steps["batch"] == steps["batch"].max()]
-    compute_bound = int((largest["bound"] == "compute").sum())
-    if len(largest) == len(steps) or not compute_bound:
+    if len(largest) == len(steps) or not (largest["bound"] == "compute").any():
         return ""
-    return say("roofline.batches", batch=int(steps["batch"].max()), count=compute_bound, all=len(largest))
+    return say("roofline.batches", batch=int(steps["batch"].max()))
 
 
 def _three_regimes(table: pd.DataFrame, plotter: Plotter) -> list[str]:

@@ -26,10 +26,13 @@ class Course:
     titles: dict[str, str]  # by language; without one, the opening's
     slides: tuple[str, ...] | None = None  # CHAPTER/SLIDE, or CHAPTER for those of its lesson; None is every chapter
     skipped_slides: tuple[str, ...] = ()
+    path: Path | None = None  # of its file
 
     def keeps_slide(self, chapter: str, slide: str, is_evidence: bool) -> bool:
-        names = {f"{chapter}/{slide}"} if is_evidence else {f"{chapter}/{slide}", chapter}
-        is_chosen = not is_evidence if self.slides is None else bool(names & set(self.slides))
+        name = f"{chapter}/{slide}"
+        is_extra = is_evidence or name in outline.EXTRA_SLIDES
+        names = {name} if is_extra else {name, chapter}
+        is_chosen = not is_extra if self.slides is None else bool(names & set(self.slides))
         return is_chosen and not names & set(self.skipped_slides)
 
 
@@ -69,9 +72,10 @@ def read(path: Path) -> Course:
         file.refuse(f"{name} has a text, but is not among the chapters.", "text", name)
     shown = (outline.OPENING, *chapters, *outline.APPENDICES)
     documents = {(name, language): _document(name, language, own) for name in shown for language in LANGUAGES}
-    slides = {name: None for (chapter, _), found in documents.items() for name in _slide_names(chapter, found)}
+    names = [name for (chapter, _), found in documents.items() for name in _slide_names(chapter, found)]
+    slides = dict.fromkeys([*names, outline.SUMMARY])
     kept, skipped = (file.names(key, "slide", slides) for key in ("slides", "skip_slides"))
-    return Course(chapters, documents, file.titles(), kept, skipped or ())
+    return Course(chapters, documents, file.titles(), kept, skipped or (), path)
 
 
 def _document(name: str, language: str, own: dict[tuple[str, str], Document]) -> Document:
@@ -85,7 +89,7 @@ def _document(name: str, language: str, own: dict[tuple[str, str], Document]) ->
 
 
 def _slide_names(chapter: str, found: Document) -> list[str]:
-    breaks = [block for block in found.lesson if block.kind == "slide"] + list(filter(starts_slide, found.evidence))
+    breaks = [block for block in found.blocks if block.kind == "slide"] + list(filter(starts_slide, found.evidence))
     return [chapter, *(f"{chapter}/{block.argument or block.kind}" for block in breaks)]
 
 

@@ -27,6 +27,7 @@ from experiments.render.words import number, suffix
 if TYPE_CHECKING:
     from experiments.lesson.lesson import Lesson
 
+LINE_BREAK = "↵"
 Pictures = Mapping[str, Mapping[str, gallery.Picture]]  # by chart and language
 
 
@@ -54,6 +55,9 @@ class Mistake:
     exercise: str
     exercise_title: str
     task: str  # the exercise, as the homework sheet gives it
+    start: str  # which file holds it
+    homework: str  # the commands that write it and mark it
+    explanation: str  # of the outcomes
     label: str
     basis: str
     command: str
@@ -86,7 +90,7 @@ def figure(chart: Chart, lesson: "Lesson") -> Figure | None:
         label=origins.label(chart.basis, result, say),
         basis=origins.basis(chart.basis, result, plotter, chart.studies),
         code=excerpt(chart.code) if chart.code else None,
-        command=origins.command_of(result, folder),
+        command=origins.command_of(result, folder, lesson.course.path),
         needs=origins.needs(result, say),
     )
     second = lesson.saved.replication_of(result)
@@ -96,7 +100,7 @@ def figure(chart: Chart, lesson: "Lesson") -> Figure | None:
     command = say("replication.command", command=origins.command_of(second, folder))
     return replace(
         found,
-        caption=say("replication.caption"),
+        caption=wording.caption_of_both(result, second, say),
         basis=say.sentences(found.basis, basis, wording.differences(result, second, say)),
         needs=say.sentences(found.needs, origins.needs(second, say), command),
     )
@@ -117,7 +121,12 @@ def mistake(name: str, lesson: "Lesson") -> Mistake:
     ]
     ratio = {end: number(wrong[end]) for end in ("ratio", "low", "high")}
     sizes = {key: result.settings[key] for key in ("windows", "tokens", "prefilled", "data")}
-    basis = [say("mistake.basis", **ratio, **sizes), *origins.cautions(result, say), origins.needs(result, say)]
+    has_line_break = any(LINE_BREAK in text for _, text, _ in outcomes)
+    basis = [
+        say("mistake.basis", model=model, **ratio, **sizes),
+        *origins.cautions(result, say),
+        origins.needs(result, say),
+    ]
     exercise = EXERCISE_OF[name]
     place = [own.name for own in EXERCISES].index(exercise)
     return Mistake(
@@ -126,6 +135,9 @@ def mistake(name: str, lesson: "Lesson") -> Mistake:
         exercise=exercise,
         exercise_title=say("mistake.exercise", number=place + 1, target=EXERCISES[place].target),
         task=_task(place + 1, say.language),
+        start=say("mistake.homework", file=EXERCISES[place].file),
+        homework=origins.homework_commands(EXERCISES[place].file, lesson.folder),
+        explanation=say.sentences(say("mistake.perplexity"), say("mistake.line_break") if has_line_break else ""),
         label=origins.label("measured", result, say),
         basis=say.sentences(*basis),
         command=origins.command_of(result, lesson.folder),
@@ -133,7 +145,7 @@ def mistake(name: str, lesson: "Lesson") -> Mistake:
 
 
 def _in_one_line(text: str | float) -> str:
-    return "" if pd.isna(text) else printable(str(text).replace("\n", "↵"))
+    return "" if pd.isna(text) else printable(str(text).replace("\n", LINE_BREAK))
 
 
 def _task(exercise: int, language: str) -> str:

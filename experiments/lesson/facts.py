@@ -13,7 +13,8 @@ from experiments.render.plotter import Plotter
 
 Values = Mapping[str, object]  # text to quote, or a bool for a condition
 Group = Callable[[SavedResults, Plotter], Values]  # it gives all its values, or raises NotRun
-ABOUT_THE_LESSON = {"minutes": 0, "command": ""}  # the group `lesson`, which no result gives
+# The group `lesson`, which no result gives.
+ABOUT_THE_LESSON = {"minutes": 0, "command": "", "has_every_change": True, "chapters": ""}
 
 
 class Code(str):

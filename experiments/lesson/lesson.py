@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from experiments.catalog.changes import CHANGES
 from experiments.five_parts.table import side_by_side
 from experiments.lesson import course_file, exhibits, origins, outline, widgets
 from experiments.lesson.chapters.claims import verdicts
@@ -35,6 +36,7 @@ class Item:
     text: str = ""  # Markdown
     value: Any = None  # what it shows beside the text
     anchor: str = ""
+    label: str = ""  # how a table's numbers were got, for its slide
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,13 @@ class Lesson:
             name: own for (name, language), own in course.documents.items() if language == self.say.language
         }
         self.chapters = [self._section(name, number) for number, name in enumerate(course.chapters, 1)]
-        minutes = sum(chapter.minutes for chapter in self.chapters)
-        facts.values["lesson"] = {"minutes": minutes, "command": Code(origins.report_command(folder))}
+        minutes = sum(section.minutes for section in (self._section(outline.OPENING), *self.chapters))
+        facts.values["lesson"] = {
+            "minutes": minutes,
+            "command": Code(origins.report_command(folder, course.path)),
+            "has_every_change": {change.name.lower() for change in CHANGES} <= set(course.chapters),
+            "chapters": self.say.clauses(chapter.title for chapter in self.chapters),
+        }
         self.opening = self._section(outline.OPENING)
         self.title = course.titles.get(self.say.language, self.opening.title)
         sections = [self.opening, *self.chapters, *map(self._section, outline.APPENDICES)]
@@ -117,7 +124,8 @@ class Lesson:
 
     def balance(self) -> Table:
         """What each change buys and costs, in plain text."""
-        rows = [[chapter.title, chapter.text_of("buys"), chapter.text_of("costs")] for chapter in self.chapters]
+        changes = [chapter for chapter in self.chapters if chapter.name != outline.NOT_A_CHANGE]
+        rows = [[re.split("[:：]", own.title)[0], own.text_of("buys"), own.text_of("costs")] for own in changes]
         plain = [[title, *map(prose.one_line, sides)] for title, *sides in rows if any(sides)]
         return Table([self.say(f"page.{column}") for column in ("chapter", "buys", "costs")], plain)
 
@@ -191,7 +199,11 @@ class Lesson:
         if pair is None:
             raise NotRun("five_parts")
         found = side_by_side(pair, self.saved.five_parts(), self.say)
-        yield Item("table", prose.markdown_table(found.table))
+        yield Item(
+            "table",
+            prose.markdown_table(found.table),
+            label=self.say("label.times", device=self.say.device(pair.device)),
+        )
         if found.findings:
             yield Item("text", markdown_text(self.say.sentences(*found.findings)))
         yield Item("note", markdown_text(self.say.sentences(found.conditions, found.method)))

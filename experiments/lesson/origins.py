@@ -22,6 +22,8 @@ from experiments.render.tables import Table, table
 from experiments.render.words import Words, catalogue, number
 
 READERS_FOLDER = Path("results", "mine")  # for the commands on the shipped pages, which are read in a fresh clone
+EXTRAS = {"transformers": "peers", "llama.cpp": "llama", "CTranslate2": "ctranslate2"}  # what installs each peer
+PERPLEXITIES = ("probe", "surgery", "mistakes")  # the results whose numbers in the lesson depend on a text
 _SAVED_COMMAND = re.compile(r"(?:python|torchrun --nproc-per-node (?P<ranks>\d+)) -m experiments\.(?P<rest>.*)", re.S)
 
 
@@ -30,24 +32,40 @@ def command_for(name: str, folder: Path) -> str:
     return _command(all_experiments()[name].command.split(), folder)
 
 
-def report_command(folder: Path) -> str:
+def report_command(folder: Path, course: Path | None = None) -> str:
     """The command that measures the reader's own machine."""
-    return _command(["report"], folder).partition(" --out ")[0]
+    return _command(_with_course(["report"], course), folder).rpartition(" --out ")[0]
 
 
-def command_of(result: Result, folder: Path) -> str:
+def command_of(result: Result, folder: Path, course: Path | None = None) -> str:
     """The command that makes this result again, in `folder`."""
     words, ranks = _saved_words(result)
-    return _command(words, folder, ranks)
+    return _command(_with_course(words, course), folder, ranks)
+
+
+def _with_course(words: list[str], course: Path | None) -> list[str]:
+    """Without its course, `report` would draw the whole lesson over these pages."""
+    return [*words, "--course", str(course)] if course and words[0] == "report" else words
+
+
+def homework_commands(file: str, folder: Path) -> str:
+    """One writes the homework, and the other marks this file of it."""
+    commands = [_command(words, folder) for words in (["homework"], ["grade", f"homework/{file}"])]
+    return "\n".join(command.rpartition(" --out ")[0] for command in commands)
 
 
 def needs(result: Result, say: Words) -> str:
-    """Where to get the text files that this result's command reads."""
+    """Where to get the text files that this result's command reads, and the engines that it runs."""
     words, _ = _saved_words(result)
     sentences = []
     for file in _values("--data", words):
         key = f"text_source.{Path(file).name}"
         sentences.append(say(key if key in catalogue() else "text_source.own", file=printable(file)))
+    if result.name == "peers" and "rows" in result.tables:
+        timed = set(result.rows.loc[result.rows["status"] == "ok", "engine"])
+        if engines := [engine for engine in EXTRAS if engine in timed]:
+            command = f'pip install -e ".[{",".join(EXTRAS[engine] for engine in engines)}]"'
+            sentences.append(say("peers.install", engines=say.series(engines), command=command))
     return say.sentences(*sentences)
 
 
@@ -100,10 +118,19 @@ def _command(words: Sequence[str], folder: Path, ranks: str | None = None) -> st
 def label(kind: str, result: Result, say: Words) -> str:
     """`basis` in a few words, for the lesson and the slides."""
     key = f"label.{kind}" if f"label.{kind}" in catalogue() else "label.measured"
-    sentences = [say(key, device=printable(str(result.meta["machine"].get("device"))))]
+    sentences = [say(key, device=printable(say.device(str(result.meta["machine"].get("device")))))]
+    if result.name in PERPLEXITIES:
+        sentences.append(say("label.text", text=text_of(result, say)))
     if isinstance(result, shipped.Shipped) and kind not in ("estimated", "published"):
         sentences.append(say("label.shipped"))
     return say.sentences(*sentences, "" if result.meta["complete"] else say("label.unfinished"))
+
+
+def text_of(result: Result, say: Words) -> str:
+    """A reader's own file may have the name of one of our texts."""
+    name = str(result.settings["data"])
+    is_ours = result.folder is not None and result.folder.resolve().is_relative_to(shipped.FOLDER)
+    return say(f"text_name.{name}") if is_ours and f"text_name.{name}" in catalogue() else printable(say.term(name))
 
 
 def _meter_of(result: Result) -> str:
@@ -117,7 +144,7 @@ def basis(kind: str, result: Result, plotter: Plotter, studies: Sequence[str] = 
     say = plotter.say
     machine = result.meta["machine"]
     meter = say(f"basis.meter_{_meter_of(result)}") if kind == "meter" else ""
-    sentences = [say(f"basis.{kind}", device=machine.get("device"), meter=meter)]
+    sentences = [say(f"basis.{kind}", device=say.device(str(machine.get("device"))), meter=meter)]
     if kind == "trained":
         sentences.append(wording.scale_of(result, say))
     elif kind in ("both", "meter", "timed"):

@@ -5,6 +5,9 @@ from pathlib import Path
 FOLDER = Path(__file__).with_name("chapters")
 OPENING = "opening"
 CHAPTERS = ("skeleton", "cache", "gqa", "rope", "rmsnorm", "swiglu", "qknorm", "gpu", "beyond")  # a course may choose
+NOT_A_CHANGE = "cache"  # both models have it
+SUMMARY = "summary"  # the last slide
+EXTRA_SLIDES = ("qknorm/answer", "beyond/names")  # a lecture has no time for them, but a course may ask for them
 # Every course has these. Their text before `::: evidence` ends the lesson, and the rest ends the evidence page.
 APPENDICES = (
     "calculator",

@@ -71,8 +71,7 @@ def write(folder: Path, saved: SavedResults, presets: dict[str, Any], course: Co
     for language in LANGUAGES:
         lesson = Lesson(course, facts[language], pictures, folder, presets)
         _write_lesson(lesson)
-        if language == "zh":
-            _save(folder / "walkthrough.zh.html", "walkthrough.html.j2", walkthrough.content(lesson))
+        _save(folder / f"walkthrough{suffix(language)}.html", "walkthrough.html.j2", walkthrough.content(lesson))
     gallery.warn_of_fonts()
     for result in own:
         if result.folder not in (None, folder, shipped.REPLICATION):

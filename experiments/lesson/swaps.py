@@ -19,9 +19,9 @@ def groups(change: Change) -> dict[str, Group]:
     return {f"{change.name.lower()}_{group.__name__}": partial(group, change) for group in (loss, size, time)}
 
 
-def finding(saved: SavedResults, change: Change) -> Finding:
+def finding(saved: SavedResults, change: str) -> Finding:
     ablation = saved.need("ablation")
-    found = replication.findings(ablation, saved.replication_of(ablation)).get(change.name)
+    found = replication.findings(ablation, saved.replication_of(ablation)).get(change)
     if found is None:
         raise NotRun("ablation")
     return found
@@ -37,7 +37,7 @@ def second_opinion(found: Finding, say: Words) -> str:
 
 def loss(change: Change, saved: SavedResults, plotter: Plotter) -> Values:
     say = plotter.say
-    found = finding(saved, change)
+    found = finding(saved, change.name)
     return {
         "verdict": say(f"replication.{found.outcome}"),
         "effect": wording.effect_text(found.first, say),

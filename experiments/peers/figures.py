@@ -46,8 +46,9 @@ def peers(result: Result, plotter: Plotter) -> Drawing | None:
     typical = ratios[same_width & is_one_row].groupby(engines, sort=False)["mid"].median()
     if len(typical):
         multiples = [say("peers.multiple", peer=engine, times=number(times)) for engine, times in typical.items()]
-        sentences.append(say("peers.decode", multiples=say.listing(multiples)))
-    sentences.append(say("peers.behind", behind=int((ratios["high"] < 1).sum()), all=len(ratios)))
+        sentences.append(say("peers.decode", multiples=say.series(multiples)))
+    if behind := int((ratios["high"] < 1).sum()):
+        sentences.append(say("peers.behind", behind=behind, all=len(ratios)))
     absent = result.rows[result.rows["status"].isin(["skipped", "failed"])].drop_duplicates(["engine", "note"])
     for t in absent.itertuples():
         if t.engine == "ours":

@@ -66,7 +66,7 @@ def copying_heads(result: Result, plotter: Plotter) -> Drawing | None:
         ax.set(title=plotter.name(str(model)), xlabel=say("insides.head"), ylabel=say("insides.layer"))
     legend = {say(f"copying_heads.{kind}"): Patch(color=colour) for kind, colour in HEAD_COLOURS.items()}
     plotter.legend(figure, legend)
-    shown = pd.concat([scores[scores["value"] > CLEAR], rows[~rows["quantity"].isin(list(HEAD_COLOURS))]])
+    shown = pd.concat([scores, rows[~rows["quantity"].isin(list(HEAD_COLOURS))]])
     model = scores["model"].iloc[0]
     losses = rows[rows["model"] == model].set_index("quantity")["value"]
     copying = say("copying_heads.finding", model=plotter.name(model), **losses[["first_loss", "second_loss"]])
@@ -137,8 +137,8 @@ def largest_numbers(result: Result, plotter: Plotter) -> Drawing | None:
         top = logits.sort_values("value").to_dict("records")[-1]
         facts = result.settings["models"]
         normed = [plotter.name(name) for name in logits["model"].unique() if facts[name]["config"]["qk_norm"] != "none"]
-        values = {"name": plotter.name(top["model"]), "size": number(top["value"]), "normed": say.listing(normed)}
-        sentences.append(say("largest_numbers.scores", **values))
+        sentences.append(say("largest_numbers.scores", name=plotter.name(top["model"]), size=number(top["value"])))
+        sentences.append(say("largest_numbers.normed" if normed else "largest_numbers.none", names=say.listing(normed)))
     top = table.sort_values("activation").to_dict("records")[-1]
     sizes = {"size": number(top["activation"]), "median": number(top["median_activation"])}
     sentences.append(say("largest_numbers.stream", name=plotter.name(top["model"]), **sizes))
@@ -168,7 +168,9 @@ def gates(result: Result, plotter: Plotter) -> Drawing | None:
     plotter.legend(figure, dict(zip(names.values(), bars.values(), strict=True)))
     clauses = say.clauses(say("gates.model", name=names[model], **table[model]) for model in table)
     finding = say.sentences(say("gates.finding", models=clauses), _left_out(result, "gate", plotter))
-    return Drawing(figure, overall[["model", "quantity", "value", "low", "high"]], finding)
+    histogram = result.tables["gates"][["model", "h", "share"]].rename(columns={"share": "value"})
+    data = pd.concat([overall[["model", "quantity", "value", "low", "high"]], histogram.assign(quantity="units")])
+    return Drawing(figure, data, finding)
 
 
 def _values(result: Result, study: str) -> pd.DataFrame:

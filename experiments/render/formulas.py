@@ -67,6 +67,7 @@ def _svg(tex: str) -> tuple[Markup, float]:
     with matplotlib.rc_context({**STYLE, "svg.hashsalt": tex}):  # type: ignore[dict-item]
         depth = mathtext.math_to_image(_for_mathtext(tex), buffer, FontProperties(size=PAGE_POINTS), 72, "svg")
     text = re.sub(r"<!--.*?-->|<(metadata|style)\b.*?</\1>", "", buffer.getvalue().decode(), flags=re.S)
+    text = re.sub(r' clip-path="[^"]*"', "", text)  # the last italic letter leans out of its box
     return Markup(text[text.index("<svg") :]), depth
 
 

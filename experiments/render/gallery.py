@@ -1,4 +1,4 @@
-"""Charts -> files: each figure as SVG and as a slide-sized PNG, in both languages, beside the CSV that it shows."""
+"""Charts -> files: each figure as SVG and as PNG, in both languages, beside the CSV that it shows."""
 
 import io
 import re
@@ -97,7 +97,7 @@ def save_figure(
             phone_svg = _without_indents(_svg(narrow.figure)) if narrow else b""
             data = csv_text(drawing.data).encode(), table(drawing.data, Words(language), chart.name)
             pictures[language] = Picture(_svg(drawing.figure, TITLE_INCHES), phone_svg, drawing.finding, *data)
-            if language == "en" or cjk_font():  # else the English slide stands in: never empty boxes
+            if language == "en" or cjk_font():  # else the English picture stands in: never empty boxes
                 png = _png(drawing.figure, Words(language)(f"{chart.name}.title"))
         for kind, content in {"svg": pictures[language].svg, "png": png}.items():
             written.write(out, f"{FOLDER}/{chart.name}{suffix(language)}.{kind}", content)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import ticker
+from matplotlib import rcParams, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -33,7 +33,8 @@ KIND_LOOKS = {  # by the kind of cache. "full" takes its model's colour; these a
     "state": {"color": INK, "linestyle": ":"},
     "hybrid": {"color": GREY, "linestyle": "-."},
 }
-SLIDE, PHONE_WIDTH = (9.6, 5.4), 5.0  # inches
+PAGE, PHONE_WIDTH = (9.6, 5.4), 5.0  # inches
+SLIDE_POINTS = (880, 330)  # a slide's width, and the height that leaves room for three lines of text
 
 
 @dataclass
@@ -41,13 +42,16 @@ class Drawing:
     figure: Figure
     data: pd.DataFrame  # what was drawn, for the CSV beside the figure
     finding: str
+    point: str = ""  # what a slide says, if the finding is too long for one
 
 
 class Plotter:
-    """`narrow` stacks the panels, for a phone."""
+    """`narrow` stacks the panels, for a phone. `on_slide` is for the back of a room: large text, and less of it."""
 
-    def __init__(self, language: str, models: Sequence[str], narrow: bool = False) -> None:
-        self.say, self.narrow = Words(language), narrow
+    def __init__(self, language: str, models: Sequence[str], narrow: bool = False, on_slide: bool = False) -> None:
+        self.say = Words(language)
+        self.narrow = narrow
+        self.on_slide = on_slide
         self.models = list(dict.fromkeys(map(identity, models)))
         # GPT-2 is blue and Qwen3 red in every run, whatever else is there.
         families = [next((name for name in self.models if name.startswith(f)), "") for f in ("gpt2", "qwen3")]
@@ -67,10 +71,15 @@ class Plotter:
     def panels(
         self, count: int = 1, height: float = 3.8, share_y: bool = False, per_row: int = 3
     ) -> tuple[Figure, list[Axes]]:
-        """`height` is one panel's on a phone; a slide has its own."""
+        """`height` is one panel's on a phone; a page and a slide have their own."""
         columns = 1 if self.narrow else min(count, per_row)
         rows = -(-count // columns)
-        shape = (PHONE_WIDTH, 0.5 + height * count) if self.narrow else (SLIDE[0], SLIDE[1] * max(1, rows * 0.7))
+        if self.narrow:
+            shape = (PHONE_WIDTH, 0.5 + height * count)
+        elif self.on_slide:
+            shape = (SLIDE_POINTS[0] / 72, SLIDE_POINTS[1] / 72)
+        else:
+            shape = (PAGE[0], PAGE[1] * max(1, rows * 0.7))
         figure = Figure(shape, layout="constrained")
         axes = list(figure.subplots(rows, columns, squeeze=False, sharey=share_y and not self.narrow).flat)
         for spare in axes[count:]:
@@ -82,6 +91,10 @@ class Plotter:
         return {self.name(name): Line2D([], [], color=self.colour(name), linewidth=6) for name in models.unique()}
 
     def legend(self, figure: Figure, entries: Mapping[str, Any]) -> None:
+        if self.on_slide:  # which has width to spare, and no height
+            labels = [self.wrap(label, 22) for label in entries]
+            figure.legend(list(entries.values()), labels, loc="outside right center", frameon=False)
+            return
         labels = [self.wrap(label, 36) for label in entries]
         columns = min(len(entries), 2 if self.narrow else 4 if max(map(len, labels)) < 22 else 3)
         figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=columns, frameon=False)
@@ -149,9 +162,20 @@ def log_axis(ax: Axes, which: str, ticks: Sequence[float] | None = None) -> None
     axis.set_minor_locator(ticker.NullLocator())
     low, high = ax.get_xlim() if which == "x" else ax.get_ylim()
     if ticks is not None and len(ticks) <= 7:
-        axis.set_major_locator(ticker.FixedLocator([float(tick) for tick in ticks]))
+        axis.set_major_locator(ticker.FixedLocator(_far_apart(ticks, ax)))
     elif high < 300 * low:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+
+
+def _far_apart(ticks: Sequence[float], ax: Axes) -> list[float]:
+    """On a narrow logarithmic axis, 1,024 would run into 2,048. The larger of two such ticks stays."""
+    characters = ax.bbox.width * 72 / ax.figure.dpi / (0.85 * rcParams["font.size"])  # with room for the margins
+    kept: list[float] = []
+    for tick in sorted(map(float, ticks), reverse=True):
+        room = len(number(tick)) * np.log(max(ticks) / min(ticks)) / characters
+        if not kept or np.log(kept[-1] / tick) > room:
+            kept.append(tick)
+    return kept[::-1]
 
 
 def identity(model: str) -> str:

@@ -1,5 +1,6 @@
 """Figures take most of a report's drawing, so one is drawn again only if its data or the code has changed."""
 
+import base64
 import hashlib
 import json
 from collections.abc import Sequence
@@ -13,9 +14,10 @@ import matplotlib
 from common import LabError
 from common.io.files import read_json, write_json
 from experiments.harness.results import Result
-from experiments.render import gallery
+from experiments.render import gallery, slide_picture
 from experiments.render.chart import Chart
 from experiments.render.gallery import Picture
+from experiments.render.slide_picture import SlidePicture
 from experiments.render.tables import Table
 from experiments.render.words import suffix
 
@@ -40,6 +42,24 @@ def save_figure(chart: Chart, result: Result | None, models: Sequence[str], out:
         path.parent.mkdir(exist_ok=True)
         write_json(path, {"key": _key(chart, result, models, folder), "pictures": kept})
     return pictures
+
+
+def for_slide(
+    chart: Chart, result: Result | None, language: str, models: Sequence[str], out: Path
+) -> SlidePicture | None:
+    """As slide_picture.of. Only a deck holds the picture, so it has no file among the figures."""
+    folder = out / gallery.FOLDER
+    path = folder / RECORDS / f"{chart.name}-slide-{language}"
+    key = _key(chart, result, models, folder)
+    with suppress(LabError, OSError, KeyError, TypeError, ValueError):
+        record = read_json(path)
+        if record["key"] == key:
+            return SlidePicture(base64.b64decode(record["png"]), record["point"])
+    picture = slide_picture.of(chart, result, language, models)
+    if picture:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"key": key, "png": base64.b64encode(picture.png).decode(), "point": picture.point})
+    return picture
 
 
 def _picture(chart: Chart, language: str, kept: dict, folder: Path) -> Picture:

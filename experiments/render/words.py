@@ -38,8 +38,17 @@ class Words:
         """A name from the data, translated if it is one of ours."""
         return self(f"term.{name}") if f"term.{name}" in catalogue() else name
 
+    def device(self, name: str) -> str:
+        """A result's name for its device, as it stands in a sentence."""
+        return self("device.cpu", name=name.removeprefix("CPU ")) if name.startswith("CPU ") else name
+
     def listing(self, items: Iterable[str]) -> str:
         return self("join.items").join(items) or self("join.nothing")
+
+    def series(self, items: Iterable[str]) -> str:
+        """A listing within a sentence: a, b and c."""
+        *others, last = items
+        return self("join.last", others=self.listing(others), last=last) if others else last
 
     def clauses(self, items: Iterable[str]) -> str:
         return self("join.clauses").join(items) or self("join.nothing")

@@ -24,12 +24,13 @@ LOOKS: dict[str, dict[str, Any]] = {
     "int8_kv": {"color": COLOURS[3], "marker": "D", "linestyle": "none"},
 }
 NORMS = {"original": GREY, "naive_rmsnorm": COLOURS[1], "rmsnorm": COLOURS[2]}
+_RATIO = ["ratio", "ratio_low", "ratio_high"]
 _PERPLEXITY = ["perplexity", "perplexity_low", "perplexity_high"]
 
 
 @chart("surgery", "measured", "experiments/surgery/conversions/fitting.py:shrink", studies=("cache",))
 def surgery_cache(result: Result, plotter: Plotter) -> Drawing:
-    say, rows = plotter.say, _measured(result, LOOKS)
+    say, rows = plotter.say, _with_paired_intervals(_measured(result, LOOKS))
     models = rows["model"].unique()
     figure, axes = plotter.panels(len(models))  # no shared axis: perplexities of different tokenizers don't compare
     for ax, model in zip(axes, models, strict=True):
@@ -45,7 +46,7 @@ def surgery_cache(result: Result, plotter: Plotter) -> Drawing:
     most_methods = rows.groupby("model", sort=False)["method"].nunique().idxmax()
     costs = _at_one_share(rows[rows["model"] == most_methods], plotter)
     finding = say.sentences(costs, say("surgery_cache.limit"))
-    columns = ["model", "method", "keep", "kv_bytes_per_token", *_PERPLEXITY, "ratio", "ratio_low", "ratio_high"]
+    columns = ["model", "method", "keep", "kv_bytes_per_token", *_PERPLEXITY, *_RATIO]
     return Drawing(figure, rows[columns], finding)
 
 
@@ -55,19 +56,24 @@ def _measured(result: Result, methods: dict[str, Any]) -> pd.DataFrame:
     return rows[rows.duplicated("model", keep=False)]
 
 
+def _with_paired_intervals(rows: pd.DataFrame) -> pd.DataFrame:
+    """From the interval of the ratio to the original, in which the difficulty of each window cancels out."""
+    originals = rows[rows["method"] == "original"].drop_duplicates("model").set_index("model")["perplexity"]
+    original = rows["model"].map(originals)
+    return rows.assign(perplexity_low=original * rows["ratio_low"], perplexity_high=original * rows["ratio_high"])
+
+
 def _name(method: str, result: Result, plotter: Plotter) -> str:
     return plotter.say(f"surgery_method.{method}", sinks=result.settings["sinks"])
 
 
 def _plot_against_bytes(ax: Axes, rows: pd.DataFrame) -> None:
-    """A bar is the interval of the ratio to the original, in which the difficulty of each window cancels out."""
     original = rows[rows["method"] == "original"].iloc[0]
     ax.axhline(original["perplexity"], color=GREY, linewidth=1)
     for method, own in rows.sort_values("keep").groupby("method"):
         look, kib = LOOKS[str(method)], own["kv_bytes_per_token"] / KIB
         ax.plot(kib, own["perplexity"], **look)
-        ends = (original["perplexity"] * own[end] for end in ("ratio_low", "ratio_high"))
-        ax.vlines(kib, *ends, color=look["color"], linewidth=1, alpha=0.7)
+        ax.vlines(kib, own["perplexity_low"], own["perplexity_high"], color=look["color"], linewidth=1, alpha=0.7)
     ax.set_xlim(0, 1.06 * rows["kv_bytes_per_token"].max() / KIB)
 
 
@@ -77,10 +83,11 @@ def _at_one_share(rows: pd.DataFrame, plotter: Plotter) -> str:
     if shrunk.empty:
         return ""
     keep = shrunk["keep"].mode().max()
-    costs = [
-        say("surgery_cache.times", method=say(f"surgery_cache.by_{row['method']}"), times=number(row["ratio"]))
-        for row in shrunk[shrunk["keep"] == keep].to_dict("records")
-    ]
+    costs = []
+    for row in shrunk[shrunk["keep"] == keep].to_dict("records"):
+        times = number(row["ratio"])
+        key = "surgery_cache.same" if times == "1" else "surgery_cache.times"
+        costs.append(say(key, method=say(f"surgery_cache.by_{row['method']}"), times=times))
     return say("surgery_cache.model", model=plotter.name(rows["model"].iloc[0]), keep=keep, costs=say.clauses(costs))
 
 
@@ -101,13 +108,14 @@ def surgery_norm(result: Result, plotter: Plotter) -> Drawing:
             ax.hlines(place, row["perplexity_low"], row["perplexity_high"], color=colour, linewidth=2)
             ax.plot(row["perplexity"], place, "o", color=colour, markersize=10)
             point = (row["perplexity"], place)
-            ax.annotate(number(row["perplexity"]), point, (0, 10), textcoords="offset points", ha="center")
+            ax.annotate(number(row["perplexity"]), point, (0, 12), textcoords="offset points", ha="center")
         log_axis(ax, "x")
         plotter.rows(ax, [say(f"surgery_norm.{method}") for method in own.index])
         ax.set(title=plotter.name(model), xlabel=say("surgery_cache.perplexity"))
         sentences += _norm_lessons(own, plotter)
     columns = ["model", "method", *_PERPLEXITY, "logit_error", "largest_logit"]
-    return Drawing(figure, rows[columns], say.sentences(*sentences, say("surgery_norm.limit")))
+    finding = say.sentences(*sentences, say("surgery_norm.limit"))
+    return Drawing(figure, rows[columns], finding, say.sentences(*sentences))
 
 
 def _norm_lessons(rows: pd.DataFrame, plotter: Plotter) -> list[str]:

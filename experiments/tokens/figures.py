@@ -60,10 +60,11 @@ def _draw_tokens(ax: Axes, tokens: pd.DataFrame, top: float, plotter: Plotter) -
 
 def _sentence_finding(table: pd.DataFrame, sentence: str, plotter: Plotter) -> str:
     say = plotter.say
-    counts = [
-        say("sentence_tokens.count", model=plotter.name(str(model)), tokens=len(own), broken=(own["text"] == "").sum())
-        for model, own in table.groupby("model", sort=False)
-    ]
+    counts = []
+    for model, own in table.groupby("model", sort=False):
+        broken = (own["text"] == "").sum()
+        key = "sentence_tokens.count" if broken else "sentence_tokens.whole"
+        counts.append(say(key, model=plotter.name(str(model)), tokens=len(own), broken=broken))
     return say("sentence_tokens.finding", sentence=sentence, counts=say.clauses(counts))
 
 

@@ -53,11 +53,11 @@ def qwen3_preset():
     return {"qwen3-0.6b": specs.parse("qwen3-0.6b").facts()}
 
 
-def lesson_of(saved, language="en", drawn=False):
+def lesson_of(saved, language="en", drawn=False, course=None):
     """With no figures, or with an empty picture for each."""
     blank = dict.fromkeys(LANGUAGES, gallery.Picture(b"", b"", "", b"", Table([], []))) if drawn else {}
     facts = Facts(saved, Plotter(language, []))
-    return Lesson(course_file.default(), facts, defaultdict(lambda: blank), shipped.FOLDER, qwen3_preset())
+    return Lesson(course or course_file.default(), facts, defaultdict(lambda: blank), shipped.FOLDER, qwen3_preset())
 
 
 def text_of(chapter, kind, saved, language="en"):

@@ -28,9 +28,8 @@ def build(slides: list[Slide], say: Words) -> Presentation:
     deck.core_properties.title = printable(slides[0].title)
     deck.core_properties.author = deck.core_properties.last_modified_by = deck.core_properties.comments = ""
     for number, content in enumerate(slides, 1):
-        layout = "cover" if content.is_cover else "content"
-        slide = deck.slides.add_slide(deck.slide_layouts.get_by_name(layout))
-        _one_text(slide.shapes.title, content.title, theme.DESIGNS[layout].title)
+        slide = deck.slides.add_slide(deck.slide_layouts.get_by_name(content.layout))
+        _one_text(slide.shapes.title, content.title, theme.DESIGNS[content.layout].title)
         _stack(slide, content)
         _add_footer(slide, content.footer, number)
         slide.notes_slide.notes_text_frame.text = printable("\n\n".join(content.notes))
@@ -43,14 +42,15 @@ def build(slides: list[Slide], say: Words) -> Presentation:
 def _one_text(shape: Any, text: str, place: theme.Place) -> None:
     area = replace(place.area, width=place.area.width / (pieces.BOLD_WIDTH if place.bold else 1))
     size = fitting.largest_size(text, area, place.size)
-    add_run(shape.text_frame.paragraphs[0], text, None if size == place.size else size, place.colour)
+    is_inherited = shape.is_placeholder and size == place.size
+    add_run(shape.text_frame.paragraphs[0], text, None if is_inherited else size, place.colour)
 
 
 def _stack(slide: Any, content: Slide) -> None:
     """The first run of paragraphs takes the layout's placeholder, and any later one a text box."""
     body = slide.placeholders[1]
-    if content.is_cover and len(content.pieces) == 1 and isinstance(content.pieces[0], Paragraph):
-        _one_text(body, content.pieces[0].text, theme.DESIGNS["cover"].body)
+    if content.layout != "content" and len(content.pieces) == 1 and isinstance(content.pieces[0], Paragraph):
+        _one_text(body, content.pieces[0].text, theme.DESIGNS[content.layout].body)
         return
     size, picture = pieces.sizes(content.pieces)
     top = theme.BODY.y
@@ -98,7 +98,8 @@ def _show(slide: Any, piece: Piece, area: Area, size: int) -> None:
 
 def _add_footer(slide: Any, text: str, number: int) -> None:
     if text:
-        _one_text(text_box(slide, theme.FOOTER.area), text, theme.FOOTER)
+        line = fitting.shortened(text, theme.FOOTER.area, theme.FOOTER.size)
+        _one_text(text_box(slide, theme.FOOTER.area), line, theme.FOOTER)
     *_, slide_number = slide.slide_layout.placeholders
     slide.shapes.clone_placeholder(slide_number)
     field = f'<a:fld {nsdecls("a")} id="{_NUMBER_FIELD}" type="slidenum"><a:t>{number}</a:t></a:fld>'

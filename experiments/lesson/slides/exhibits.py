@@ -17,10 +17,9 @@ PLAIN_TABLE = "{3B4B98B0-60AC-42C2-AFA5-B58CD77FA1E5}"  # PowerPoint's "Light St
 
 
 def add_image(slide: Any, image: Image, area: Area) -> None:
-    picture = slide.shapes.add_picture(str(image.path), 0, 0)
+    picture = slide.shapes.add_picture(io.BytesIO(image.content), 0, 0)
     width, height = picture.image.size
-    picture.crop_top = image.title_pixels / height
-    _centre(picture, width, height - image.title_pixels, area)
+    _centre(picture, width, height, area)
     describe(picture, image.description)
 
 

@@ -52,5 +52,15 @@ def _line_count(paragraph: str, width: float, chinese: bool) -> int:
     return lines
 
 
+def fits(text: str, area: Area, size: int) -> bool:
+    return height(text, area.width, size) <= area.height
+
+
 def largest_size(text: str, area: Area, most: int) -> int:
-    return next((size for size in range(most, 1, -1) if height(text, area.width, size) <= area.height), 1)
+    return next((size for size in range(most, 1, -1) if fits(text, area, size)), 1)
+
+
+def shortened(text: str, area: Area, size: int) -> str:
+    while len(text) > 1 and not fits(text, area, size):
+        text = text[: len(text) * 9 // 10 - 1] + "…"
+    return text

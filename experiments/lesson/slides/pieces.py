@@ -4,18 +4,20 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from experiments.lesson.slides import fitting
+from experiments.lesson.slides import fitting, scenes
 from experiments.lesson.slides.theme import BODY, BULLET_INDENT
 from experiments.lesson.widgets.widget import Frame
 from experiments.render.excerpts import Excerpt
 from experiments.render.formulas import SLIDE_DPI, Formula, typeset
+from experiments.render.plotter import SLIDE_POINTS as CHART_SIZE
+from experiments.render.slide_picture import SMALLEST_TEXT
 from experiments.render.tables import Table
 
-SIZES = (24, 22, 20, 18, 16)  # of text, in points
+SIZES = (24, 22, 20, 18, SMALLEST_TEXT)  # of text, in points
 GAP = 10  # between two pieces
-PICTURE_HEIGHTS = (215, 335)  # the least, and what it gets before any text grows
+PICTURE_HEIGHTS = (215, 335)  # of an instructor's picture: the least, and what it gets before any text grows
+LARGEST_IN_TABLE = 22  # narrow cells wrap too often
 CODE_SIZE, CODE_LINE, CODE_PADDING, CODE_COLUMNS = 16, 21, 5, 86
 CELL_MARGIN = 10  # left and right; half of it above and below
 BOLD_WIDTH = 1.1
@@ -30,9 +32,9 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Image:
-    path: Path
+    content: bytes
     description: str
-    title_pixels: float = 0  # a strip at the top, to crop
+    is_chart: bool = False  # which is drawn at its size on the slide, and never shrinks
 
 
 Piece = Paragraph | Image | Frame | Formula | Excerpt | Table
@@ -45,11 +47,11 @@ class Slide:
     pieces: list[Piece] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     footer: str = ""
-    is_cover: bool = False
+    layout: str = "content"  # one of theme.DESIGNS
 
 
 def height(piece: Piece, size: int, picture: float) -> float:
-    """With text of `size` points, and `picture` points for each picture."""
+    """With text of `size` points, and `picture` points for each of an instructor's pictures."""
     if isinstance(piece, Paragraph):
         return fitting.height(piece.label + piece.text, BODY.width - BULLET_INDENT * piece.is_bullet, size)
     if isinstance(piece, Table):
@@ -58,7 +60,9 @@ def height(piece: Piece, size: int, picture: float) -> float:
         return min(typeset(piece.tex).height * 72 / SLIDE_DPI, PICTURE_HEIGHTS[0]) + GAP
     if isinstance(piece, Excerpt):
         return CODE_LINE * sum(map(_code_rows, piece.code.split("\n"))) + 2 * CODE_PADDING
-    return picture
+    if isinstance(piece, Frame):
+        return scenes.height(piece)
+    return CHART_SIZE[1] if piece.is_chart else picture
 
 
 def _spare(pieces: Sequence[Piece], size: int, picture: float) -> float:
@@ -71,9 +75,10 @@ def _fits(pieces: Sequence[Piece]) -> bool:
 
 def sizes(pieces: Sequence[Piece]) -> tuple[int, float]:
     """The size of the text, and the height of each picture."""
-    allowed = SIZES[2:] if any(isinstance(piece, Table) for piece in pieces) else SIZES  # narrow cells wrap too often
+    has_table = any(isinstance(piece, Table) for piece in pieces)
+    allowed = [size for size in SIZES if size <= LARGEST_IN_TABLE or not has_table]
     size = next((size for size in allowed if _spare(pieces, size, PICTURE_HEIGHTS[1]) >= 0), SIZES[-1])
-    pictures = sum(isinstance(piece, Image | Frame) for piece in pieces)
+    pictures = sum(isinstance(piece, Image) and not piece.is_chart for piece in pieces)
     return size, _spare(pieces, size, 0) / max(pictures, 1)
 
 

@@ -10,12 +10,14 @@ from pptx.util import Pt
 
 from experiments.harness.terminal import printable
 from experiments.lesson.slides.fitting import Area, ems
-from experiments.lesson.slides.theme import emu, fill
+from experiments.lesson.slides.theme import BODY, emu, fill
 from experiments.lesson.slides.writing import describe
 from experiments.lesson.widgets.scene import WIDTH, Box, Line, Shape, Text
 from experiments.lesson.widgets.widget import Frame
+from experiments.render.slide_picture import SMALLEST_TEXT
 
 GAP = 16  # between two scenes, in their own units
+SCALE = BODY.width / (2 * WIDTH + GAP)  # two scenes fill the width
 RECTANGLE = '<a:prstGeom prst="rect"><a:avLst/></a:prstGeom>'
 ALIGNMENT = {"start": ("l", 0.0), "middle": ("ctr", 0.5), "end": ("r", 1.0)}
 
@@ -32,14 +34,15 @@ class View:
         return Area(self.x + x * self.scale, self.y + y * self.scale, width * self.scale, height * self.scale)
 
 
+def height(frame: Frame) -> float:
+    return SCALE * max(scene.height for scene in frame.scenes)
+
+
 def add_frame(slide: Any, frame: Frame, area: Area) -> None:
     width = len(frame.scenes) * (WIDTH + GAP) - GAP
-    height = max(scene.height for scene in frame.scenes)
-    scale = min(area.width / width, area.height / height)
-    left = area.x + (area.width - width * scale) / 2
-    top = area.y + (area.height - height * scale) / 2
+    left = area.x + (area.width - width * SCALE) / 2
     for index, scene in enumerate(frame.scenes):
-        view = View(left + index * (WIDTH + GAP) * scale, top, scale)
+        view = View(left + index * (WIDTH + GAP) * SCALE, area.y, SCALE)
         group = slide.shapes.add_group_shape()
         shapes = "".join(_shape(shape, view, number) for number, shape in enumerate(scene.shapes, group.shape_id + 1))
         group.element.extend(parse_xml(f"<p:grpSp {nsdecls('p', 'a')}>{shapes}</p:grpSp>"))
@@ -85,9 +88,11 @@ def _line(line: Line, view: View) -> str:
 def _text(text: Text, view: View) -> str:
     words = printable(text.text).replace("\n", " ")
     align, share_before = ALIGNMENT[text.anchor]
-    width = min(ems(words) * text.size, WIDTH)
-    area = view.area(text.x - width * share_before, text.y - 0.7 * text.size, width, 1.4 * text.size)
-    look = f'<a:rPr sz="{round(text.size * view.scale * 2) * 50}">{fill(text.colour)}</a:rPr>'
+    points = max(round(text.size * view.scale), SMALLEST_TEXT)
+    size = points / view.scale
+    width = min(ems(words) * size, WIDTH)
+    area = view.area(text.x - width * share_before, text.y - 0.7 * size, width, 1.4 * size)
+    look = f'<a:rPr sz="{points * 100}">{fill(text.colour)}</a:rPr>'
     box = '<a:bodyPr wrap="none" lIns="0" tIns="0" rIns="0" bIns="0" anchor="ctr"/>'
     paragraph = f'<a:p><a:pPr algn="{align}"/><a:r>{look}<a:t>{escape(words)}</a:t></a:r></a:p>'
     return _outline(area, RECTANGLE) + f"<p:txBody>{box}{paragraph}</p:txBody>"

@@ -1,7 +1,7 @@
 """The deck's master: 16:9, the page's colours, the fonts and the layouts. An instructor can restyle it in one place."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pptx
@@ -13,11 +13,12 @@ from pptx.util import Pt
 
 from experiments.lesson.slides.fitting import Area
 from experiments.lesson.widgets.scene import COLOURS
+from experiments.render.slide_picture import SMALLEST_TEXT
 
 WIDTH, HEIGHT = 960, 540
 # Office has all three on Windows and on a Mac. Keynote and LibreOffice put a font of the same script in their place.
 LATIN, CHINESE, MONOSPACE = "Arial", "Microsoft YaHei", "Consolas"
-BODY = Area(40, 72, 880, 430)
+BODY = Area(40, 70, 880, 436)
 SCHEME = {
     "ink": "dk1", "paper": "lt1", "soft": "dk2", "tint": "lt2",
     "old": "accent1", "new": "accent2", "string": "accent3", "keyword": "accent4", "rule": "accent5",
@@ -44,13 +45,15 @@ class Design:
 
 
 BULLET_INDENT = 22
-FOOTER = Place(Area(40, 504, 840, 33), 12, "soft")
-NUMBER = Place(Area(884, 504, 36, 33), 12, "soft", "ctr", "r")
+FOOTER = Place(Area(40, 508, 840, 28), SMALLEST_TEXT, "soft")
+NUMBER = Place(Area(884, 508, 36, 28), SMALLEST_TEXT, "soft", "ctr", "r")
+TITLE = Place(Area(40, 14, 880, 52), 28, anchor="ctr", bold=True)
 DESIGNS = {
     "cover": Design(
         0, Place(Area(60, 120, 860, 140), 36, anchor="b", bold=True), Place(Area(60, 290, 860, 170), 22, "soft")
     ),
-    "content": Design(1, Place(Area(40, 16, 880, 52), 28, anchor="ctr", bold=True), Place(BODY, 24)),
+    "content": Design(1, TITLE, Place(BODY, 24)),
+    "question": Design(2, replace(TITLE, colour="old"), Place(Area(80, 110, 800, 300), 36, anchor="ctr")),
 }
 
 

@@ -107,10 +107,12 @@
       .replace("{dtype}", row.dtype.replace(" bits", words.bits))
       .replace("{batch}", whole(row.batch))
       .replace("{prompt}", whole(row.prompt_tokens));
+    const isFar = (measured, asked) => Math.max(measured / asked, asked / measured) > 4;
+    const caution = isFar(row.batch, value("batch")) || isFar(row.prompt_tokens, value("context"));
     const paragraph = make("p");
     paragraph.append(
       make("strong", { textContent: rounded(row.decode_rate) }),
-      ` ${settings}${row.includes_prefill ? words.with_prefill : ""} · `,
+      ` ${settings}${row.includes_prefill ? words.with_prefill : ""}${caution ? words.other_setting : ""} · `,
       make("a", { textContent: row.source.name, href: row.source.address }),
     );
     return paragraph;
@@ -164,7 +166,7 @@
     }
     const x = 10 + memory * scale;
     yield line([[x, TOP], [x, BOTTOM]], "ink", 1.5, "4 3");
-    yield text(Math.min(Math.max(x, 50), 290), BOTTOM + 14, `${words.card} ${Number((memory / 2 ** 30).toPrecision(4))} GiB`, "ink", 12, "middle");
+    yield text(Math.min(Math.max(x, 50), 290), BOTTOM + 14, `${words.usable} ${Number((memory / 2 ** 30).toPrecision(4))} GiB`, "ink", 12, "middle");
   }
 
   function tabulate(model, index) {
@@ -205,6 +207,7 @@
   }
 
   // The settings live in the address, so they outlast a reload or a change of language, and can be shared.
+  // The form has autocomplete="off", or after Back the browser would restore it without the address.
   const setting = field => field.selectedOptions ? field.selectedOptions[0].text : field.value;
   for (const field of form.elements) {
     const kept = new URLSearchParams(location.search).get(field.name);
@@ -217,6 +220,5 @@
     remember(event.target.name, setting(event.target));
   });
   form.addEventListener("submit", event => event.preventDefault());
-  addEventListener("pageshow", () => setTimeout(update));  // after Back, the browser restores the form and sends no event
   update();
 }

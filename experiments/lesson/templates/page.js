@@ -1,15 +1,8 @@
-// What every page does: the theme, the contents, keeping the reader's place, saving a figure, and printing.
+// What every page does: the theme, the contents, a term's meaning, saving a figure, and printing.
 const root = document.documentElement;
+const main = document.querySelector("main");
 const contents = document.getElementById("contents");
 const wide = matchMedia("(min-width: 1100px)");
-
-// A setting is kept in the address, and goes along to the report's other pages.
-function remember(name, value) {
-  const address = new URL(location);
-  address.searchParams.set(name, value);
-  try { history.replaceState(null, "", address); } catch { /* a preview pane may forbid it */ }
-  notePlace();
-}
 
 document.getElementById("theme").addEventListener("click", () => {
   root.dataset.theme = root.dataset.theme === "dark" ? "light" : "dark";
@@ -23,43 +16,30 @@ contents.addEventListener("click", event => {
   if (event.target.closest("a")) contents.open = wide.matches;
 });
 
-function lastAbove(selector) {
-  const isAbove = element => !element.closest("details:not([open])") && element.getBoundingClientRect().top < innerHeight / 3;
-  return [...document.querySelectorAll(selector)].findLast(isAbove);
+// A term's meaning opens under its line, and the page stays where it is.
+const meaning = document.getElementById("meaning");
+let explained = null;
+function explain(term) {
+  if (explained) explained.ariaExpanded = "false";
+  explained = term === explained ? null : term;
+  meaning.hidden = !explained;
+  if (!explained) return;
+  term.ariaExpanded = "true";
+  const name = document.createElement("strong");
+  name.textContent = term.textContent;
+  meaning.replaceChildren(name, " ", term.title);
+  const line = term.getBoundingClientRect();
+  const column = main.getBoundingClientRect();
+  const fitsBelow = line.bottom + meaning.offsetHeight + 8 < innerHeight;
+  meaning.style.top = `${(fitsBelow ? line.bottom + 4 : line.top - meaning.offsetHeight - 4) - column.top}px`;
+  meaning.style.left = `${Math.max(8, Math.min(line.left - column.left, column.width - meaning.offsetWidth - 8))}px`;
 }
-
-// Both languages use the same ids, so the other page can open at the same place.
-function notePlace() {
-  const settings = new URLSearchParams(location.search);
-  settings.delete("from");
-  for (const link of otherPages) link.search = settings;
-  if (!contents.open || wide.matches) {  // on a phone, the open list pushes the text down
-    section = lastAbove("main section");
-    place = lastAbove("main :is(section, article, .place, .claim, .definition)[id]");
-  }
-  for (const link of contents.querySelectorAll("li a")) {
-    link.ariaCurrent = link.hash === `#${section?.id}` ? "location" : null;
-  }
-  const targets = { place, section, notes: section?.hasAttribute("data-has-notes") ? section : null };
-  for (const link of document.querySelectorAll("a[data-follows]")) link.hash = targets[link.dataset.follows]?.id ?? "";
-  settings.set("from", `${location.pathname.split("/").pop()}#${place?.id ?? ""}`);  // for the way back
-  for (const link of otherPages.filter(link => link.pathname.endsWith("walkthrough.zh.html"))) link.search = settings;
-}
-const otherPages = [...document.links].filter(link => /^(index|evidence|walkthrough)[.a-z]*\.html/.test(link.getAttribute("href")));
-let section, place;
-addEventListener("scroll", notePlace, { passive: true });
-addEventListener("pageshow", notePlace);
-
-// Not every browser opens the glossary for a link into it.
-function openTarget() {
-  const target = document.getElementById(location.hash.slice(1));
-  const closed = target?.closest("details:not([open])");
-  if (!closed) return;
-  closed.open = true;
-  target.scrollIntoView();
-}
-addEventListener("hashchange", openTarget);
-openTarget();
+addEventListener("click", event => {
+  const term = event.target.closest("a.term");
+  if (term) event.preventDefault();
+  if (!meaning.contains(event.target)) explain(term);
+});
+addEventListener("keydown", event => { if (event.key === "Escape") explain(null); });
 
 for (const link of document.querySelectorAll("a.save-figure")) {
   link.href = link.closest("article").querySelector("img").src;

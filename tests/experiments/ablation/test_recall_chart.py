@@ -21,10 +21,8 @@ def finding(*runs):
 def test_each_mixer_is_told_at_the_most_pairs():
     found = finding(("GQA", (1, 0.99), 1), ("DeltaNet", (1, 0.6), 1))
     assert found["recall.finding"][0]["pairs"] == 32
-    assert [tuple(own.values()) for own in found["recall.mixer"]] == [
-        ("GQA", 0.99, "2 KiB"),
-        ("DeltaNet", 0.6, "2 KiB"),
-    ]
+    assert found["recall.nearly_all"] == [{"names": "GQA"}]
+    assert found["recall.mixer"] == [{"name": "DeltaNet", "accuracy": 0.6, "cache": "2 KiB"}]
 
 
 def test_a_run_that_didnt_converge_is_named_and_moves_no_mean():

@@ -14,18 +14,19 @@ from tests.experiments.drawing import put, said
 def test_each_swap_is_told_with_its_verdict(reference):
     put(reference["latency"], "study == 'swaps'", "seconds", 1)
     put(reference["latency"], "study == 'swaps' and variant == 'RMSNorm'", "seconds", 0.5)
-    changes = {own.pop("part"): own for own in said(parts.swaps, reference["latency"])["swaps.change"]}
-    assert changes["RMSNorm"] == {"change": -0.5, "verdict": "faster"}
-    assert changes["RoPE"] == {"change": 0, "verdict": "not resolved"}
+    found = said(parts.swaps, reference["latency"])
+    assert found["swaps.faster"] == [{"part": "RMSNorm", "change": 0.5}] and "swaps.slower" not in found
+    assert found["swaps.alike"] == [{"parts": "RoPE, SwiGLU, GQA and QKNorm"}]
 
 
-def test_a_kernel_counts_the_cases_that_it_wins_and_loses(reference):
+def test_a_kernel_that_both_wins_and_loses_is_not_called_faster(reference):
     put(reference["latency"], "study == 'kernels'", "seconds", 1)
     put(reference["latency"], "variant == 'RMSNorm' and model == 'compiled norm'", "seconds", 0.5)
     put(reference["latency"], """variant == 'RMSNorm' and model == "torch's norm" """, "seconds", 2)
-    norm, ffn = said(parts.kernels, reference["latency"])["kernels.finding"]
-    assert (norm["low"], norm["high"]) == (0.5, 2) and norm["faster"] == norm["slower"] == norm["cases"] / 3
-    assert ffn["faster"] == ffn["slower"] == 0
+    found = said(parts.kernels, reference["latency"])
+    norm, _ = found["kernels.finding"]
+    assert (norm["low"], norm["high"]) == (0.5, 2)
+    assert found["kernels.depends"] == [{"part": "RMSNorm"}] and found["kernels.alike"] == [{"part": "SwiGLU"}]
 
 
 def test_each_way_to_share_a_head_is_told_with_its_memory(reference):
@@ -94,3 +95,10 @@ def test_part_of_a_character_is_shown_as_its_bytes(reference):
         drawing = sentence_tokens.draw(result, Plotter("en", [model]))
     assert [label.get_text() for label in drawing.figure.axes[0].texts[1:]] == ["你", "E5 A5", "BD"]
     assert said(sentence_tokens, result)["sentence_tokens.count"] == [{"model": "gpt2", "tokens": 3, "broken": 2}]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1.2, None), (3, [{"times": "3"}])])
+def test_the_cost_of_the_copy_itself_is_told_when_it_is_large(reference, seconds, expected):
+    put(reference["latency"], "study == 'kv_heads'", "seconds", 1)
+    put(reference["latency"], "study == 'kv_heads' and variant == 'copied'", "seconds", seconds)
+    assert said(parts.kv_heads, reference["latency"]).get("kv_heads.copy_costs") == expected

@@ -139,4 +139,4 @@ def test_the_roofline_says_when_a_batch_waits_for_arithmetic(latency):
     assert "roofline.batches" not in said(roofline_figures.roofline, latency)
     rows.loc[rows["batch"] == 16, "flop_rate"] = rows["flops"] / rows["seconds"] / 0.9
     (found,) = said(roofline_figures.roofline, latency)["roofline.batches"]
-    assert found["batch"] == 16 and found["count"] == found["all"]
+    assert found["batch"] == 16

@@ -10,7 +10,7 @@ from experiments.harness import specs
 from experiments.harness.shipped import Shipped
 from experiments.kv_memory import measuring as kv_memory
 from experiments.latency import measuring as latency
-from experiments.render import gallery
+from experiments.render import gallery, slide_picture
 from tests.support import GPT2, HOSTILE, QWEN3
 
 BLANK_SVG = b'<svg xmlns="http://www.w3.org/2000/svg" width="16" height="9"/>'
@@ -30,6 +30,7 @@ def leave_blank(patch):
     imsave(png, [[0] * 320] * 180, format="png")
     patch.setattr(gallery, "_svg", lambda *_: BLANK_SVG)
     patch.setattr(gallery, "_png", lambda *_: png.getvalue())
+    patch.setattr(slide_picture, "of", lambda *_: slide_picture.SlidePicture(png.getvalue(), ""))
 
 
 def make_tiny(patch):

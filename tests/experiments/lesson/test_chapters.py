@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import qwen3
+from common import costs
 from experiments.cards.launches import eager_launches
 from experiments.lesson import course_file, facts, outline, walkthrough
 from experiments.lesson.saved import NotRun, SavedResults
@@ -140,11 +141,31 @@ def test_a_report_from_a_card_shows_its_own_figure_in_the_chapter_on_gpus(refere
     assert figures() == ["card_attention", "ladder"]
 
 
-def test_the_walkthrough_quotes_only_what_the_source_has():
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_the_walkthrough_quotes_only_what_the_source_has(language):
     for name in filter(walkthrough.has_notes, outline.CHAPTERS):
-        stops = walkthrough.stops(name)
+        stops = walkthrough.stops(name, language)
         source = "\n".join(stop["code"].code for stop in stops)
         for stop in stops:
             quoted = re.findall("`(.*?)`", " ".join(stop["notes"]))
             assert [piece for piece in quoted if piece not in source] == [], stop["title"]
-            assert [mark for mark in stop["marks"] if mark not in stop["code"].code] == [], stop["title"]
+            assert [mark for mark in stop["code"].marks if mark not in stop["code"].code] == [], stop["title"]
+
+
+def test_the_walkthrough_has_the_code_of_every_key_point():
+    for name in ("cache", "gqa"):
+        places = [excerpt(block.argument).place for block in blocks(name, "code")]
+        assert set(places) <= {stop["code"].place for stop in walkthrough.stops(name, "en")}
+
+
+def test_the_lesson_says_that_biases_helped_only_if_they_did(reference):
+    for loss, helped in ((9.0, True), (0.1, False)):
+        put(reference["ablation"], "variant == 'no biases'", "val_loss", loss)
+        reference["ablation"].rows["unigram_loss"] = 99
+        assert ("raised the loss" in text_of("swiglu", "note", saved_of(reference))) == helped
+
+
+def test_the_opening_quotes_qwen3s_size():
+    assert costs.n_non_embedding_parameters(qwen3.QWEN3_06B) == pytest.approx(440e6, rel=0.005)
+    for language, size in (("en", "440 million"), ("zh", "4.4 亿")):
+        assert any(size in block.text for block in blocks("opening", "text", language))

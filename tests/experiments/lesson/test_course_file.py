@@ -72,9 +72,11 @@ def test_two_chapters_and_a_title_give_pages_and_decks_that_agree(taught, suffix
     evidence = (taught / f"evidence{suffix}.html").read_text("utf-8")
     assert 'id="figure-sharing"' in evidence and 'id="section-rope"' not in evidence
 
-    cover, route, *others = pptx.Presentation(taught / f"slides{suffix}.pptx").slides
-    assert cover.shapes.title.text == title and "RoPE" not in shown(route)
-    chapters = [next(heading for heading in headings if heading in shown(slide)) for slide in others]
+    cover, route, _, *others, summary = pptx.Presentation(taught / f"slides{suffix}.pptx").slides
+    assert cover.shapes.title.text == title and "RoPE" not in shown(cover) + shown(route) + shown(summary)
+    names = [re.search(r"(\w+)/[\w-]+", slide.notes_slide.notes_text_frame.text)[1] for slide in others]
+    chapters = [headings[["gqa", "cache"].index(name)] for name in names]
+    assert all(any(heading in shown(slide) for slide in others) for heading in headings)
     assert chapters == sorted(chapters) and set(chapters) == set(headings)
     notes = " ".join(slide.notes_slide.notes_text_frame.text for slide in others)
     assert "cache/mask" in notes and "cache/forget" not in notes
@@ -94,7 +96,7 @@ def test_the_instructors_text_stays_text_and_quotes_the_results(taught):
     assert not re.search(r"(?<!\\)<(script|b|i)>", twin)
     assert (taught / re.search(r"!\[示意图\]\((.*?)\)", twin)[1]).is_file()
     titles = [slide.shapes.title.text for slide in pptx.Presentation(taught / "slides.zh.pptx").slides]
-    assert titles[2:5] == ["我的 <b>GQA</b>", "第一节", "第二节"]
+    assert titles[3:6] == ["我的 <b>GQA</b>", "第一节", "第二节"]
 
 
 def test_a_bom_crlf_and_capitals_change_nothing(tmp_path):

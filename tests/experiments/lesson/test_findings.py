@@ -13,6 +13,8 @@ from experiments.kv_memory.structure_figures import parameters
 from experiments.latency import ladder_figures
 from experiments.latency import summary as latency_summary
 from experiments.probe import inside_figures as insides
+from experiments.render import gallery
+from experiments.render.plotter import Plotter
 from experiments.render.words import catalogue
 from experiments.surgery.figures import surgery_cache
 from experiments.train_memory.figures import train_memory
@@ -93,6 +95,13 @@ def test_qk_norm_gets_credit_only_for_a_lower_loss(reference, loss, key):
     assert key in said(study_figures.qknorm, with_losses(reference["study_qknorm"], {"QKNorm": loss}))
 
 
+def test_a_rate_at_which_only_the_model_without_qk_norm_learns_nothing_is_named(reference):
+    result = with_losses(reference["study_qknorm"], {})
+    assert "qknorm.lost" not in said(study_figures.qknorm, result)
+    put(result, "variant == 'no QKNorm' and lr == 0.3", "val_loss", 9)
+    assert said(study_figures.qknorm, result)["qknorm.lost"] == [{"rates": "0.3"}]
+
+
 def test_the_technique_that_saves_most_is_named(reference):
     put(reference["train_memory"], "variant != 'DDP'", "peak_bytes", 1000)
     put(reference["train_memory"], "variant == 'DDP'", "peak_bytes", 250)
@@ -106,7 +115,7 @@ def test_positions_break_down_where_the_loss_first_rises(reference):
     put(result, "variant == 'RoPE 1e6'", "loss", 5, "positions")
     found = said(study_figures.length, result)
     assert found["length.at"] == [{"variant": "RoPE 1e4", "position": 128}]
-    assert found["length.finding"][0]["worst"] == "RoPE 1e6" and "RoPE 1e6" in found["length.finding"][0]["holding"]
+    assert found["length.worst"] == [{"variant": "RoPE 1e6"}] and "RoPE 1e6" in found["length.holding"][0]["variants"]
 
 
 @pytest.mark.parametrize(("plan", "sign"), [("ladder", "+ "), ("add", "")])
@@ -124,13 +133,30 @@ def test_the_largest_scores_say_which_models_have_qk_norm(reference):
     models = reference["probe"].settings["models"]
     for facts in models.values():
         facts["config"]["qk_norm"] = "none"
-    assert said(insides.largest_numbers, reference["probe"])["largest_numbers.scores"][0]["normed"] == "none"
+    assert "largest_numbers.none" in said(insides.largest_numbers, reference["probe"])
     models["HuggingFaceTB/SmolLM2-135M"]["config"]["qk_norm"] = "rmsnorm"
-    assert said(insides.largest_numbers, reference["probe"])["largest_numbers.scores"][0]["normed"] == "SmolLM2-135M"
+    assert said(insides.largest_numbers, reference["probe"])["largest_numbers.normed"] == [{"names": "SmolLM2-135M"}]
 
 
 def test_each_way_to_shrink_a_cache_is_told_with_its_damage(reference):
     for method, ratio in {"mean_pool": 9, "fitted_gqa": 2, "latent": 1}.items():
         put(reference["surgery"], f"method == '{method}'", "ratio", ratio)
     found = said(surgery_cache, reference["surgery"])
-    assert [own["times"] for own in found["surgery_cache.times"]] == ["9", "2", "1"] and "surgery_cache.limit" in found
+    assert [own["times"] for own in found["surgery_cache.times"]] == ["9", "2"]
+    assert len(found["surgery_cache.same"]) == 1 and "surgery_cache.limit" in found
+
+
+def test_a_figures_data_holds_the_whiskers_the_dots_and_the_histogram_that_it_draws(reference):
+    def drawing_of(chart):
+        result = reference[chart.result]
+        return chart.draw(result, Plotter("en", gallery.model_names([result])))
+
+    drawing = drawing_of(surgery_cache)
+    segments = [ends[:, 1] for ax in drawing.figure.axes for lines in ax.collections for ends in lines.get_segments()]
+    saved = drawing.data[["perplexity_low", "perplexity_high"]].dropna()
+    assert sorted(map(tuple, segments)) == sorted(map(tuple, saved.to_numpy()))
+    for chart, marker, column in ((study_figures.kv_quality, ".", "run_loss"), (insides.gates, "None", "value")):
+        drawing = drawing_of(chart)
+        lines = [line for line in drawing.figure.axes[0].lines if line.get_marker() == marker]
+        heights = {height for line in lines for height in line.get_ydata()}
+        assert len(heights) > 8 and heights <= set(drawing.data[column])

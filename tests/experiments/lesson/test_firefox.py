@@ -25,7 +25,7 @@ LAST = """<script>addEventListener("load", () => setTimeout(() => {
     right: one("#mistake-repeat .right").offsetHeight > 0,
     pictures: [...document.images].every(image => image.naturalWidth > 0),
     overflows: document.documentElement.scrollWidth > innerWidth,
-    language: one("a[data-follows=place]").search,
+    language: one("a[data-follows=place]").search.split("&")[0],
   }) });
 }, 100));</script>"""
 

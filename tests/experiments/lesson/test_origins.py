@@ -4,17 +4,19 @@ import importlib
 import shlex
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import lab
+from experiments import homework
 from experiments.catalog.experiments import all_experiments
 from experiments.harness import cli, history, provenance, results, shipped
 from experiments.lesson import origins
 from experiments.lesson.saved import SavedResults
 from experiments.render.words import Words
-from tests.support import edit_json, pretend_edit
+from tests.support import ROOT, edit_json, pretend_edit
 
 SAY = Words("en")
 OUT = Path("my results", "T4 班")
@@ -146,3 +148,33 @@ def test_the_launcher_tells_the_report_how_it_was_started(monkeypatch):
     monkeypatch.setattr(subprocess, "run", lambda words, **_: subprocess.CompletedProcess(words, 0))
     lab.main(["report"])
     assert origins.command_for("latency", Path("out")) == "python ../lab.py latency --out out"
+
+
+def test_the_peers_command_comes_with_what_installs_every_engine_of_its_result(reference):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    assert set(origins.EXTRAS.values()) <= set(extras)
+    assert set(reference["peers"].rows["engine"]) == {"ours", *origins.EXTRAS}
+    assert '".[peers,llama,ctranslate2]"' in origins.needs(reference["peers"], SAY)
+
+
+def test_a_courses_report_commands_keep_the_course(monkeypatch):
+    saved = SavedResults()
+    saved.compare([shipped.FOLDER, shipped.FOLDER])
+    course = Path("my course.toml")
+    for command in (origins.report_command(OUT, course), origins.command_of(saved.devices, OUT, course)):
+        assert parsed(command, monkeypatch).course == course
+
+
+def test_an_exercises_commands_write_the_file_that_they_then_mark(monkeypatch, tmp_path):
+    write, mark = origins.homework_commands("qwen3_from_scratch.py", OUT).splitlines()
+    monkeypatch.chdir(tmp_path)
+    assert parsed(write, monkeypatch).out is None
+    homework.main([])
+    assert Path(shlex.split(mark)[-1]).is_file() and parsed(mark, monkeypatch)
+
+
+def test_the_shipped_pages_mark_no_result_as_edited():
+    pages = [(shipped.FOLDER / name).read_text("utf-8") for name in ("evidence.md", "evidence.zh.md")]
+    assert not [
+        language for language, page in zip(("en", "zh"), pages, strict=True) if Words(language)("runs.edited") in page
+    ]

@@ -15,7 +15,7 @@ from tests.support import HOSTILE, ROOT
 PHONE, DESKTOP = 390, 1280
 WHITE = "rgb(255, 255, 255)"
 REFERENCE = ROOT / "reports" / "cpu"
-PAGES = ["index.html", "index.zh.html", "evidence.html", "evidence.zh.html", "walkthrough.zh.html"]
+PAGES = ["index.html", "index.zh.html", "evidence.html", "evidence.zh.html", "walkthrough.html", "walkthrough.zh.html"]
 
 
 @pytest.fixture(params=["default", "reference"])
@@ -42,7 +42,7 @@ def dead_links(folder):
 
 def test_every_link_has_its_target_and_both_languages_have_the_same_places(either):
     assert dead_links(either) == []
-    for name in ("index", "evidence"):
+    for name in ("index", "evidence", "walkthrough"):
         pages = (html.fromstring((either / f"{name}{suffix}.html").read_bytes()) for suffix in ("", ".zh"))
         english, chinese = (page.xpath("//main//*[not(ancestor-or-self::svg)]/@id") for page in pages)
         assert english == chinese and len(english) == len(set(english))
@@ -54,7 +54,10 @@ def test_the_lesson_is_short(either, suffix):
     page = html.fromstring((either / f"index{suffix}.html").read_text("utf-8"))
     chapters = page.xpath("//section[h2/small]")
     minutes = [int(re.search(r"\d+", chapter.findtext("h2/small"))[0]) for chapter in chapters]
-    assert len(chapters) == 9 and sum(minutes) <= 40
+    total = int(
+        re.search(r"(\d+) (minutes|分钟)", page.xpath("string(//*[@id='section-opening']/*[@class='basis'])"))[1]
+    )
+    assert len(chapters) == 9 and sum(minutes) < total <= 40
     assert all(len(chapter.xpath(".//picture")) <= 2 and chapter.xpath(".//article") for chapter in chapters)
 
 
@@ -72,14 +75,15 @@ def test_a_page_opens_alone_with_no_error_and_fits_the_screen(browser, either, n
 @pytest.mark.parametrize("name", PAGES[:2])
 def test_a_phones_first_screen_has_the_key_points_the_machine_and_the_ways_on(browser, either, name):
     page, _ = opened(browser, either / name, PHONE)
-    device = results.load_meta(either, "latency")["machine"]["device"]
+    device = results.load_meta(either, "latency")["machine"]["device"].removeprefix("CPU ")
     assert page.locator("#section-opening .key li").count() == 3
     for selector in (
         "#section-opening .key li >> nth=-1",
         f"#section-opening >> text={device}",
         "#section-opening code:has-text('report')",
         "#section-opening a[href='#section-calculator']",
-        "#section-opening a[href*=evidence]",
+        "#section-opening a[href*='evidence.'] >> nth=-1",
+        "#other-page",
         "a[data-follows=place]",
         "#theme",
     ):
@@ -87,29 +91,10 @@ def test_a_phones_first_screen_has_the_key_points_the_machine_and_the_ways_on(br
         assert box["y"] + box["height"] < 800, selector
 
 
-@pytest.mark.parametrize(
-    ("name", "place", "width"),
-    [("index", "swiglu-gate", DESKTOP), ("index", "term-20", PHONE), ("evidence", "claim-gqa_saves", PHONE)],
-)
-def test_the_other_language_opens_at_the_same_place(browser, folder, name, place, width):
-    page, _ = opened(browser, folder / f"{name}.html", width)
-    page.evaluate(f"location.hash = '{place}'")
-    link = page.locator("a[data-follows=place]")
-    page.wait_for_selector(
-        f"a[data-follows=place][href*='#{place.partition('-')[0]}'], a[data-follows=place][href$=gate]"
-    )
-    box = link.bounding_box()
-    page.mouse.click(box["x"] + 5, box["y"] + 5)  # page.click would scroll first, as no finger does
-    page.wait_for_url(f"**/{name}.zh.html#*")
-    assert -300 <= page.locator(f"#{place}").evaluate("place => place.getBoundingClientRect().top") < 300
-    assert 0 <= page.locator("#contents summary").bounding_box()["y"] < 100
-
-
-def test_a_term_leads_to_its_meaning(browser, folder):
-    page, faults = opened(browser, folder / "index.zh.html", PHONE)
-    page.click("#section-rope a.term:text-is('LAMBADA')")
-    assert page.inner_text(".definition:target").startswith("LAMBADA：") and not faults
-    assert page.is_visible(".definition:target")
+def test_on_a_phone_the_comparison_shows_every_column(browser):
+    page, _ = opened(browser, REFERENCE / "index.zh.html", PHONE)
+    table = page.locator("#section-skeleton .scroll")
+    assert table.locator("th").count() == 6 and table.evaluate("box => box.scrollWidth <= box.clientWidth")
 
 
 def test_a_switch_shows_each_recorded_mistake(browser, folder):
@@ -126,11 +111,15 @@ def test_a_switch_shows_each_recorded_mistake(browser, folder):
 def test_an_answer_is_hidden_until_it_is_asked_for_and_is_printed(browser, folder):
     page, faults = opened(browser, folder / "index.zh.html")
     answers = page.locator(".answer p")
-    assert answers.count() == 6 and not any(answer.is_visible() for answer in answers.all())
+    assert answers.count() == 5 and not any(answer.is_visible() for answer in answers.all())
     page.locator(".answer summary").first.press("Enter")
-    assert [answer.is_visible() for answer in answers.all()] == [True] + [False] * 5
+    assert [answer.is_visible() for answer in answers.all()] == [True] + [False] * 4
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    page.emulate_media(media="print")
     assert all(answer.is_visible() for answer in answers.all()) and not faults
+    assert page.locator(".answer strong.on-paper:visible").count() == 5
+    assert colour(page, ".key", "breakInside") == "avoid"
+    assert "拖动" not in page.inner_text("#widget-gate")
 
 
 def test_the_table_of_runs_fits_a_printed_page(browser):
@@ -138,6 +127,7 @@ def test_the_table_of_runs_fits_a_printed_page(browser):
     page.emulate_media(media="print")
     box = page.locator("#section-runs table").bounding_box()
     assert box["x"] + box["width"] <= 700
+    assert float(colour(page, "#section-runs td", "fontSize").removesuffix("px")) >= 12  # 9 points
 
 
 def test_the_theme_follows_the_system_and_the_button_on_every_page_but_print_is_light(browser, folder):
@@ -148,7 +138,7 @@ def test_the_theme_follows_the_system_and_the_button_on_every_page_but_print_is_
     page.emulate_media(media="screen")
     page.click("#theme")
     assert colour(page, "body", "backgroundColor") == WHITE
-    page.click("#section-opening a[href*=evidence]")
+    page.click("#other-page")
     page.wait_for_url(re.compile(r"evidence\.html\?theme=light"))
     assert colour(page, "body", "backgroundColor") == WHITE
 

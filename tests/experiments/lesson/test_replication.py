@@ -175,8 +175,9 @@ def test_the_forest_shows_both_and_the_lesson_says_where_both_come_from(language
     assert list(drawing.data.query("variant == 'RoPE'")["difference"]) == pytest.approx([-0.2, -0.1])
     squares = [line.get_xydata() for line in drawing.figure.axes[0].lines if line.get_marker() == "s"]
     assert squares[STEPS.index("GQA")][0] == pytest.approx([0.3, STEPS.index("GQA")], abs=0.2)
-    for name, key in (("RoPE", "both_better"), ("GQA", "opposite"), (say.term("no dropout"), "neither")):
-        assert name + say("join.colon") + say(f"agreement.{key}") in drawing.finding
+    for name, key in (("RoPE", "both_better"), ("GQA", "opposite")):
+        assert say(f"agreement_of.{key}", changes=name) in drawing.finding
+    assert list(drawing.data.query("reference == 'GPT-2'")["variant"]) == ["RMSNorm", "all the steps", "control"]
     assert language == "en" or not untranslated(drawing.data, "forest")
 
     evidence = {section.name: section.items for section in lesson_of(saved, language, drawn=True).pages["evidence"]}
@@ -184,6 +185,7 @@ def test_the_forest_shows_both_and_the_lesson_says_where_both_come_from(language
     assert (
         "remove.txt" in figure.basis and say("replication.remove") in figure.basis and "--plan remove" in figure.needs
     )
+    assert say("replication.caption_remove") in figure.caption and say("replication.caption_texts") in figure.caption
     for change in ("gqa", "rope", "rmsnorm", "swiglu", "qknorm"):
         assert any(len(re.findall(r"\\\[.*?\\\]", item.text)) == 2 for item in evidence[change])
 

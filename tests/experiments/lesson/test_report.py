@@ -69,7 +69,7 @@ def test_the_default_decode_takes_the_native_step_and_says_so(folder, compiler):
         "status == 'ok' and variant == 'fast'"
     )
     assert steps["model"].nunique() == 2 and steps["note"].str.contains("native_step").all()
-    assert "Decode was timed with the native step" in both_pages(folder, "md")
+    assert "These steps ran with the native step" in both_pages(folder, "md")
 
 
 def test_with_no_compiler_no_step_is_called_accelerated(monkeypatch):
@@ -85,7 +85,7 @@ def test_with_no_compiler_no_step_is_called_accelerated(monkeypatch):
 def test_a_cell_past_the_context_is_a_row_and_is_mentioned(folder):
     decode = latency_summary.study(results.load(folder, "latency"), "decode")
     assert set(decode.query("model == @HOSTILE and context == 200")["status"]) == {"past_context"}
-    assert "200 × 1 (past the model's context)" in both_pages(folder, "md")
+    assert "context is shorter than 200" in both_pages(folder, "md")
 
 
 @pytest.mark.usefixtures("tiny_report")
@@ -128,7 +128,9 @@ def test_both_languages_have_every_sentence_with_the_same_values():
 def test_every_excerpt_is_still_in_the_source():
     found = [excerpt(chart.code) for chart in all_charts().values() if chart.code]
     found += [
-        stop["code"] for name in filter(walkthrough.has_notes, outline.CHAPTERS) for stop in walkthrough.stops(name)
+        stop["code"]
+        for name in filter(walkthrough.has_notes, outline.CHAPTERS)
+        for stop in walkthrough.stops(name, "en")
     ]
     assert len(found) > 30 and not [piece.place for piece in found if "no longer defines" in piece.code]
 

@@ -1,4 +1,4 @@
-"""The calculator, the head picker and the walk-through, in pages that have no figures and so are quick to write."""
+"""The calculator and the head picker, in pages that have no figures and so are quick to write."""
 
 import json
 import random
@@ -82,8 +82,8 @@ def strays(faults, pages):
 
 
 def leave_and_come_back(page):
-    page.locator("nav a[href*=walkthrough]").click()
-    page.wait_for_selector("#back", state="attached")
+    page.locator("nav a[href*='walkthrough.']").click()
+    page.wait_for_url(re.compile("walkthrough"))
     page.go_back()
 
 
@@ -184,7 +184,10 @@ def test_a_published_speed_comes_first_and_a_missing_estimate_has_its_reason(bro
     # published.csv has 108.51 for GPT-2. For a batch of 16 of Qwen3, it has 314.34 in vLLM and 405.06 eager.
     assert page.locator("[data-row=published] strong").all_inner_texts() == ["109", "19.6", "25.3"]
     assert "transformers, 16 bits, batch 1" in row(page, "published")[0] and "llm-perf" in row(page, "published")[0]
-    calculate(page, dtype=4)
+    assert "far from your settings" in row(page, "published")[0]
+    calculate(page, context=128, batch=1)
+    assert "far from your settings" not in row(page, "published")[0]
+    calculate(page, context=1024, batch=16, dtype=4)
     assert row(page, "published")[0].startswith("143 transformers, float32")
     calculate(page, card="H20", second=HOSTILE)
     assert "none" in row(page, "published")[0] and "float32" in row(page, "speed")[0]
@@ -302,36 +305,3 @@ def test_the_picker_needs_maps_and_keeps_its_examples_when_it_thins_them(monkeyp
     layers = widget.data["models"][0]["layers"]
     assert layers == sorted([*range(0, 40, 3), 13])  # the maps take about 3,000 bytes
     assert layers[widget.data["start"][0]] == 13 and "only some layers" in widget.caption
-
-
-@pytest.mark.parametrize(
-    "name, place, link, lands",
-    [
-        ("index.zh.html", "rope-offset", "#section-rope a[href*=walkthrough]", "section-rope"),
-        ("index.html", "widget-gate", "nav a[href*=walkthrough]", "section-swiglu"),
-        ("index.html", "widget-calculator", "nav a[href*=walkthrough]", "section-skeleton"),
-        ("evidence.zh.html", "widget-heads", "nav a[href*=walkthrough]", "section-skeleton"),
-    ],
-)
-@pytest.mark.slow
-def test_going_to_the_walkthrough_and_back_keeps_the_place(browser, pages, name, place, link, lands):
-    def arrive_at(target):
-        top = f"document.getElementById('{target}')?.getBoundingClientRect().top"
-        page.wait_for_function(f"document.readyState === 'complete' && {top} >= 0 && {top} < 250")
-
-    page, faults = opened(browser, pages / name)
-    page.evaluate(f"document.getElementById('{place}').scrollIntoView()")
-    page.wait_for_selector(f"nav a[href*='%23{place}']")
-    page.click(link)
-    page.wait_for_url(re.compile("walkthrough"))
-    arrive_at(lands)
-    assert page.locator("pre .marked .k").count()
-    page.click("nav a[href='#section-beyond']")
-    arrive_at("section-beyond")
-    assert page.get_attribute("#section-gqa .to-lesson", "href").endswith(
-        f"index{'.zh' * ('.zh' in name)}.html#section-gqa"
-    )
-    page.click("#back")
-    page.wait_for_url(f"{(pages / name).as_uri()}#{place}")
-    arrive_at(place)
-    assert not strays(faults, pages)

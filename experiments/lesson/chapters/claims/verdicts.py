@@ -182,7 +182,7 @@ def triple_width_offsets(results: SavedResults, say: Words) -> Ruling:
 
 def swiglu_wins(results: SavedResults, say: Words) -> Ruling:
     result = results.need("ablation")
-    found = swaps.finding(results, changes.SWIGLU)
+    found = swaps.finding(results, changes.SWIGLU.name)
     effect = found.first
     sizes = ablation_summary.variants(result).set_index("variant")["non_embedding"]
     with_swiglu, without = replication.sides(result, effect)

@@ -1,5 +1,6 @@
 """One vector is shifted and then scaled. LayerNorm ignores both, and RMSNorm ignores only the scale."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,7 @@ VECTOR = np.array([1.5, -1.0, 0.5, -2.0, 2.0, -1.0])  # its mean is 0
 SHIFTS = (0.5, 1.0, 1.5, 2.0)
 SCALES = (1.5, 2.0, 2.5)
 HEIGHT = 250
+HEADING = 28
 
 
 def rms(x: np.ndarray) -> float:
@@ -36,7 +38,12 @@ def widget(lesson: "Lesson") -> Widget:
     frames = [_frame("start", VECTOR, VECTOR, say)]
     frames += [_frame("shift", VECTOR + shift, VECTOR, say, shift=shift) for shift in SHIFTS]
     frames += [_frame("scale", shifted * scale, shifted, say, shift=SHIFTS[-1], scale=scale) for scale in SCALES]
-    return Widget.worded("norms", say, frames, stills=(0, len(SHIFTS)))
+    scenes = [
+        _outputs(shifted, VECTOR, say, say("widget_norms.shifted", shift=SHIFTS[-1])),
+        _outputs(shifted * SCALES[-1], shifted, say, say("widget_norms.scaled", scale=SCALES[-1])),
+    ]
+    both = Frame("", scenes, say("widget_norms.both"))
+    return replace(Widget.worded("norms", say, frames, stills=(len(SHIFTS), len(frames) - 1)), slide_frame=both)
 
 
 def _frame(stage: str, x: np.ndarray, before: np.ndarray, say: Words, **amounts: float) -> Frame:
@@ -47,13 +54,17 @@ def _frame(stage: str, x: np.ndarray, before: np.ndarray, say: Words, **amounts:
     inputs = Scene(HEIGHT, [title(say("widget_norms.input", setting=setting))])
     inputs.add(Text(170, 31, say("widget_norms.sizes", **sizes), "soft", 12))
     inputs.add(*plot.bars(x.tolist(), "soft"), *plot.boxes(before.tolist(), "ink", 0))
+    return Frame(setting, [inputs, _outputs(x, before, say)], say(f"widget_norms.{stage}_reading", **sizes, **amounts))
 
-    outputs = Scene(HEIGHT)
-    for top, norm, colour in ((0, layer_norm, "old"), (128, rms_norm, "new")):
+
+def _outputs(x: np.ndarray, before: np.ndarray, say: Words, heading: str = "") -> Scene:
+    first = HEADING if heading else 0
+    scene = Scene(first + HEIGHT, [Text(170, 11, heading, size=16)] if heading else [])
+    for top, norm, colour in ((first, layer_norm, "old"), (first + 128, rms_norm, "new")):
         plot = Plot(10, top + 40, 320, 76, y_range=(-1.5, 1.7))
-        outputs.add(Text(10, top + 11, say(f"widget_norms.{norm.__name__}"), colour, anchor="start"))
-        outputs.add(*plot.bars(norm(x).tolist(), colour), *plot.boxes(norm(before).tolist(), "ink", 0))
-        if stage != "start":
+        scene.add(Text(10, top + 11, say(f"widget_norms.{norm.__name__}"), colour, anchor="start"))
+        scene.add(*plot.bars(norm(x).tolist(), colour), *plot.boxes(norm(before).tolist(), "ink", 0))
+        if not np.array_equal(x, before):
             outcome = "same" if np.allclose(norm(x), norm(before)) else "changed"
-            outputs.add(Text(334, top + 11, say(f"widget_norms.{outcome}"), size=14, anchor="end"))
-    return Frame(setting, [inputs, outputs], say(f"widget_norms.{stage}_reading", **sizes, **amounts))
+            scene.add(Text(326, top + 11, say(f"widget_norms.{outcome}"), size=14, anchor="end"))
+    return scene
