@@ -53,18 +53,14 @@ def test_the_headlines_follow_from_the_reference_run(page):
 
 
 def test_the_tables_of_speed_ups_are_the_saved_ones():
-    def cells(folder, name, summary=peers_summary.speed_ups):
-        table = summary(results.load(REFERENCE / folder, name))
+    def cells(summary):
+        table = summary(results.load(REFERENCE, "peers"))
         return table.assign(text=[f"{row.mid:.2f} [{row.low:.2f}, {row.high:.2f}]" for row in table.itertuples()])
 
-    peers = cells(".", "peers")
+    peers = cells(peers_summary.speed_ups)
     by_row = peers.groupby(["ours", peers["peer"].str.split().str[0]], sort=False)["text"]
     expected = [text for _, texts in by_row for text in texts]
-    expected += list(cells(".", "peers", peers_summary.own_speed_ups)["text"])
-    expected += list(cells("qwen3.5", "peers").query("model == 'qwen3.5-0.8b' and phase == 'decode'")["text"][:1])
-    expected += list(cells("qwen3.5", "peers", peers_summary.own_speed_ups).query("varied == 'model'")["text"])
-    expected += list(cells("real-weights", "peers").query("phase == 'decode' and ours == 'float32'")["text"])
-    expected += [*cells(".", "train_speed")["text"], *cells("small-models", "train_speed")["text"]]
+    expected += list(cells(peers_summary.own_speed_ups)["text"])
     assert re.findall(r"[\d.]+ \[[\d.]+, [\d.]+\]", read("docs/performance.md")) == expected
 
 
