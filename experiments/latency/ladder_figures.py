@@ -39,7 +39,7 @@ def ladder(result: Result, plotter: Plotter) -> Drawing | None:
     timed = set(table.loc[table["status"] == "ok", "variant"])
     order = [rung for rung in dict.fromkeys(table.sort_values("status", kind="stable")["variant"]) if rung in timed]
     if plotter.on_slide:  # the largest model, and the rungs that keep its logits
-        models = [table.loc[table["bytes"].idxmax(), "model"]]
+        models = [rungs.loc[rungs.loc[rungs["status"] == "ok", "bytes"].idxmax(), "model"]]
         order = [rung for rung in order if rung not in set(table.loc[table["role"] == LOSSY, "variant"])]
     figure, axes = plotter.panels(len(models), height=1.2 + 0.36 * len(order), share_y=True)
     gains = []
