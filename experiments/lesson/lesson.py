@@ -81,7 +81,10 @@ class Lesson:
             name: own for (name, language), own in course.documents.items() if language == self.say.language
         }
         self.chapters = [self._section(name, number) for number, name in enumerate(course.chapters, 1)]
+        # The opening quotes the reading time, so a draft of it is timed first. The draft must use up no widget.
+        in_chapters = set(self.shown_widgets)
         minutes = sum(section.minutes for section in (self._section(outline.OPENING), *self.chapters))
+        self.shown_widgets = in_chapters
         facts.values["lesson"] = {
             "minutes": minutes,
             "command": Code(origins.report_command(folder, course.path)),

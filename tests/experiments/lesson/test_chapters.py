@@ -169,3 +169,10 @@ def test_the_opening_quotes_qwen3s_size():
     assert costs.n_non_embedding_parameters(qwen3.QWEN3_06B) == pytest.approx(440e6, rel=0.005)
     for language, size in (("en", "440 million"), ("zh", "4.4 亿")):
         assert any(size in block.text for block in blocks("opening", "text", language))
+
+
+def test_an_instructors_opening_keeps_its_moving_picture(reference, tmp_path):
+    (tmp_path / "opening.md").write_text("# Mine\n\n::: widget mask\n", encoding="utf-8")
+    (tmp_path / "course.toml").write_text('chapters = ["gqa"]\n[text]\nopening = "opening.md"\n', encoding="utf-8")
+    lesson = lesson_of(saved_of(reference), course=course_file.read(tmp_path / "course.toml"))
+    assert [item.anchor for item in lesson.opening.items if item.kind == "widget"] == ["widget-mask"]
