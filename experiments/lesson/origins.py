@@ -129,8 +129,13 @@ def label(kind: str, result: Result, say: Words) -> str:
 def text_of(result: Result, say: Words) -> str:
     """A reader's own file may have the name of one of our texts."""
     name = str(result.settings["data"])
-    is_ours = result.folder is not None and result.folder.resolve().is_relative_to(shipped.FOLDER)
-    return say(f"text_name.{name}") if is_ours and f"text_name.{name}" in catalogue() else printable(say.term(name))
+    if _is_in_the_reference(result) and f"text_name.{name}" in catalogue():
+        return say(f"text_name.{name}")
+    return printable(say.term(name))
+
+
+def _is_in_the_reference(result: Result) -> bool:
+    return result.folder is not None and result.folder.resolve().is_relative_to(shipped.FOLDER)
 
 
 def _meter_of(result: Result) -> str:
@@ -180,7 +185,7 @@ def drift(result: Result, say: Words) -> str:
     if not times:
         return ""
     caution = say("basis.drift", quickest=number(times[0]), slowest=number(times[1]))
-    if result.folder and result.folder.resolve().is_relative_to(shipped.FOLDER):
+    if _is_in_the_reference(result):
         return caution
     return say.sentences(caution, say("basis.drift_advice"))
 
