@@ -45,14 +45,20 @@ def lossy(result: Result, plotter: Plotter) -> Drawing:
 
 
 def _lossy_finding(rows: pd.DataFrame, plotter: Plotter) -> str:
+    """The largest gain, and then the cost at 8 bits and at 4."""
     say = plotter.say
     fastest = rows.sort_values("speed_up", ascending=False).iloc[0]
-    worst = rows.groupby("variant", sort=False)["perplexity_change"].max()
     best = {"model": plotter.name(fastest["model"]), "variant": say.term(fastest["variant"])}
     sentences = [say("lossy.finding", **best, times=number(fastest["speed_up"]))]
-    timed = worst[worst.index.isin(rows.dropna(subset="speed_up")["variant"])]
-    for name in dict.fromkeys([fastest["variant"], *timed.nlargest(1).index]):
-        sentences.append(say("lossy.change", variant=say.term(name), change=worst[name], data=fastest["data"]))
+    worst = rows.groupby("variant")["perplexity_change"].max()
+    costs = {
+        "int8": worst.filter(like="int8").max(),
+        "int4": worst.get("int4_weights"),
+        "Q4_0": worst.get("Q4_0"),
+    }
+    for bits, change in costs.items():
+        if pd.notna(change):
+            sentences.append(say(f"lossy.{bits}", change=change, data=fastest["data"]))
     return say.sentences(*sentences)
 
 
