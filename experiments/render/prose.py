@@ -15,7 +15,8 @@ from experiments.render.formula_text import as_text
 from experiments.render.formulas import Formula
 from experiments.render.tables import Table
 
-Terms = dict[str, tuple[str, str]]  # a term -> its address and its meaning. It is taken out once it is linked
+# A term -> its address and its meaning, or None once it is linked. It stays, so that no shorter term matches inside it.
+Terms = dict[str, tuple[str, str] | None]
 PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 FORMULA = re.compile(r"\$`([^`\n]+)`\$")  # within a sentence, as GitHub spells it
 _TERM_LINK = Markup('<a class="term" href="{}" title="{}">{}</a>')
@@ -72,8 +73,14 @@ def with_terms(text: str, terms: Terms | None) -> Markup:
         rf"(?<!{edge}){re.escape(term)}(?!{edge})" if term.isascii() else re.escape(term)
         for term in sorted(terms, key=len, reverse=True)
     ]
-    pieces = re.split(f"({'|'.join(words)})", text)
-    return Markup().join(_TERM_LINK.format(*terms.pop(piece), piece) if piece in terms else piece for piece in pieces)
+    pieces = []
+    for piece in re.split(f"({'|'.join(words)})", text):
+        if link := terms.get(piece):
+            pieces.append(_TERM_LINK.format(*link, piece))
+            terms[piece] = None
+        else:
+            pieces.append(escape(piece))
+    return Markup().join(pieces)
 
 
 def paragraphs(text: str) -> list[str]:

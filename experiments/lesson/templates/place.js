@@ -3,10 +3,10 @@ const settings = new URLSearchParams(location.search);
 const REPORT_PAGE = /^(index|evidence|walkthrough)(\.zh)?\.html/;
 const thisPage = root.dataset.page;
 
-function replaceAddress(state = history.state) {
+function replaceAddress() {
   const address = new URL(location);
   address.search = settings;
-  try { history.replaceState(state, "", address); } catch { /* a preview pane may forbid it */ }
+  try { history.replaceState(null, "", address); } catch { /* a preview pane may forbid it */ }
 }
 
 function remember(name, value) {
@@ -60,16 +60,18 @@ function reveal(target) {
 function showTarget() {
   const target = document.getElementById(location.hash.slice(1));
   if (reveal(target)) target.scrollIntoView();
+  // A figure of the lesson has only its folded method on the evidence page.
+  const method = target?.querySelector("article:scope:not(:has(figure)) > details");
+  if (method) method.open = true;
 }
 addEventListener("hashchange", showTarget);
 
 // Each link to another page carries the reader's place in every page. A link with no target of its own leads there.
 const links = [...document.links].filter(link => REPORT_PAGE.test(link.getAttribute("href")));
 const withoutTarget = new Set(links.filter(link => !link.hash));
-let place = "";
 
 function updateLinks() {
-  if (!contents.open || wide.matches) place = currentPlace();  // on a phone, the open list pushes the text down
+  const place = currentPlace();
   const section = document.getElementById(idOf(place))?.closest("section");
   for (const link of contents.querySelectorAll("li a")) {
     link.ariaCurrent = link.hash === `#${section?.id}` ? "location" : null;
@@ -78,22 +80,34 @@ function updateLinks() {
   if (place) carried.set(thisPage, place);
   for (const link of links) {
     link.search = carried;
-    if (link.dataset.follows === "notes") link.hash = section?.hasAttribute("data-has-notes") ? section.id : "";
-    else if (withoutTarget.has(link)) link.hash = idOf(carried.get(link.getAttribute("href").match(/(\w+)(\.zh)?\.html/)[1]) ?? "");
+    if (link.dataset.follows === "notes") {
+      link.hash = section?.hasAttribute("data-has-notes") ? section.id : "";
+    } else if (withoutTarget.has(link)) {
+      const file = link.pathname.split("/").pop();
+      const [, page] = file.match(REPORT_PAGE);
+      link.hash = idOf(carried.get(page) ?? "");
+    }
   }
 }
 
-// A browser comes back to a distance from the top. That is another place, unless the same boxes are open as before.
+// A place is the same only if the same boxes are open as before, so the address holds them too.
 const boxes = [...main.querySelectorAll("details")];
-main.addEventListener("toggle", () => replaceAddress({ open: boxes.map(box => box.open) }), true);
-history.state?.open.forEach((isOpen, index) => { if (boxes[index]) boxes[index].open = isOpen; });
+const openBoxes = `${thisPage}-open`;
+main.addEventListener("toggle", () => {
+  const numbers = [...boxes.keys()].filter(number => boxes[number].open);
+  remember(openBoxes, numbers.join("."));
+}, true);
+for (const number of settings.get(openBoxes)?.split(".") ?? []) {
+  if (boxes[number]) boxes[number].open = true;
+}
 
 const arrival = settings.get(thisPage) ?? "";
 settings.delete(thisPage);
 addEventListener("load", () => {
   const isFirstVisit = performance.getEntriesByType("navigation")[0]?.type === "navigate";
-  if (isFirstVisit) showTarget();
-  if (isFirstVisit && arrival && location.hash === `#${idOf(arrival)}`) goTo(arrival);
+  const isReturn = arrival && location.hash === `#${idOf(arrival)}`;
+  if (isFirstVisit && isReturn) goTo(arrival);
+  else if (isFirstVisit) showTarget();
   replaceAddress();
 });
 addEventListener("scroll", updateLinks, { passive: true });

@@ -88,6 +88,13 @@ def test_a_figures_method_leads_back_to_where_the_reader_was(phone):
     wait_until_at(phone, method, 500)
 
 
+def test_a_figures_method_opens_on_arrival(phone):
+    method = "#figure-position_shift a[href*='evidence.']"
+    read_at(phone, method)
+    follow(phone, method, "evidence.zh.html")
+    phone.wait_for_selector("#figure-position_shift table", state="visible")
+
+
 @pytest.mark.parametrize("way", ["reload", "back"])
 def test_back_and_reload_keep_the_place_and_the_open_answers(phone, way):
     phone.evaluate("location.hash = 'term-3'")  # an address with a target that the reader has long left
@@ -103,6 +110,31 @@ def test_back_and_reload_keep_the_place_and_the_open_answers(phone, way):
         phone.go_back()
     wait_until_at(phone, here)
     assert phone.locator(".answer:not([open])").count() == 0
+
+
+def test_an_opened_answer_stays_open_by_way_of_another_page_and_in_the_other_language(phone):
+    def open_answers():
+        return phone.eval_on_selector_all(".answer[open]", "boxes => boxes.map(box => box.closest('section').id)")
+
+    read_at(phone, "#section-rope .answer")
+    tap(phone, "#section-rope .answer summary")
+    phone.wait_for_url(re.compile("index-open="))
+    follow(phone, "#other-page", "evidence.zh.html")
+    follow(phone, "#other-page", "index.zh.html")
+    wait_until_at(phone, "#section-rope .answer")
+    assert open_answers() == ["section-rope"]
+    follow(phone, "a[data-follows=place]", "index.html")
+    assert open_answers() == ["section-rope"]
+
+
+def test_back_after_the_contents_leads_to_where_the_reader_was(phone):
+    here = "#section-gqa .takeaway"
+    read_at(phone, here)
+    tap(phone, "#contents summary")
+    tap(phone, "#contents a[href='#section-swiglu']")
+    wait_until_at(phone, "#section-swiglu", 56)
+    phone.go_back()
+    wait_until_at(phone, here)
 
 
 def test_the_other_language_opens_at_the_same_paragraph_and_remembers_the_evidence(phone):

@@ -90,3 +90,9 @@ def test_control_characters_are_escaped_in_figures_and_pages(tmp_path):
     assert "a\\x07\\x1b\ufffd" in "".join(ElementTree.fromstring(outcome.picture(figure, "svg")).itertext())
     (tmp_path / "page.html.j2").write_text("{{ label }}", encoding="utf-8")
     assert documents.render(tmp_path / "page.html.j2", {"label": label}) == "a\\x07\\x1b\ufffd"
+
+
+def test_a_term_is_linked_once_and_no_shorter_term_is_found_inside_it():
+    terms = {"权重": ("#parameters", ""), "注意力权重": ("#shares", "")}
+    paragraphs = [prose.with_terms(text, terms) for text in ("注意力权重", "又是注意力权重", "模型的权重")]
+    assert [re.findall('href="(.*?)"', text) for text in paragraphs] == [["#shares"], [], ["#parameters"]]
