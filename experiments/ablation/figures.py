@@ -14,16 +14,7 @@ from experiments.render.words import Words, catalogue
 ALL_STEPS = "all the steps"
 VERDICT_KEYS = {"better": "better", "worse": "worse", "not resolved": "open"}
 # What was found is told before what was not.
-AGREEMENTS = (
-    "both_better",
-    "both_worse",
-    "opposite",
-    "first_only",
-    "second_only",
-    "same_runs",
-    "no_verdict",
-    "neither",
-)
+OUTCOMES = ("both_better", "both_worse", "opposite", "once_better", "once_worse", "same_runs", "no_verdict", "neither")
 
 
 @chart("ablation", "trained", "experiments/analysis/statistics.py:compare")
@@ -105,18 +96,24 @@ def _two_forests(ladder: Result, plotter: Plotter) -> Drawing:
     )
     data.insert(0, "experiment", data.pop("experiment"))
     data["agreement"] = [labels.get(name) for name in [*first_rows, *_row_names(second)]]
-    sentences = [_by_agreement(agreements, say), *_total_and_control(first, say)]
+    sentences = [_by_outcome(agreements, pd.concat([first, second]), say), *_total_and_control(first, say)]
     if _control_differs(second):
         sentences.append(say("replication.false_alarm"))
     return Drawing(figure, data, say.sentences(*sentences))
 
 
-def _by_agreement(agreements: pd.Series, say: Words) -> str:
-    """A sentence for each kind of agreement, with the changes that got it."""
+def _by_outcome(agreements: pd.Series, effects: pd.DataFrame, say: Words) -> str:
+    """A sentence for each outcome, with the changes that had it. An effect that was seen once gets its direction."""
+    resolved = effects[(effects["role"] == VARIANT) & effects["verdict"].isin(replication.RESOLVED)]
+    directions = resolved.groupby("variant")["verdict"].first()
+    seen_once = agreements.isin(["first_only", "second_only"])
+    outcomes = agreements.mask(seen_once, directions.map("once_{}".format))
     sentences = []
-    for kind in AGREEMENTS:
-        if names := [_as_made(name, say) for name in agreements.index[agreements == kind]]:
-            sentences.append(say(f"agreement_of.{kind}", changes=say.series(names)))
+    for outcome in OUTCOMES:
+        if names := [_as_made(name, say) for name in outcomes.index[outcomes == outcome]]:
+            sentences.append(say(f"agreement_of.{outcome}", changes=say.subject(names)))
+        if outcome == "once_worse" and seen_once.any():
+            sentences.append(say("agreement_of.unconfirmed"))
     return say.sentences(*sentences)
 
 

@@ -100,15 +100,16 @@ def qknorm_finding(result: Result, say: Words) -> str:
     means, effects = summary.variants(result), summary.effects(result)
     highest = means[means["lr"] == means["lr"].max()].set_index("variant")["max_logit"]
     scores = {"plain": number(highest["no QKNorm"]), "normed": number(highest["QKNorm"])}
-    sentences = [say("qknorm.finding", lr=means["lr"].max(), **scores)] if highest.notna().all() else []
     rates = pd.Series(result.meta["settings"]["fixed_rates"])
     better, worse = (rates[effects["verdict"] == verdict] for verdict in ("better", "worse"))
     best_plain_rate = means[means["variant"] == "no QKNorm"].sort_values("val_loss")["lr"].iloc[0]
     key = "no_gain" if better.empty else "insurance" if better.min() > best_plain_rate else "better"
-    sentences.append(say(f"qknorm.{key}", rates=say.listing(f"{lr:g}" for lr in better)))
+    sentences = [say(f"qknorm.{key}", rates=say.listing(f"{lr:g}" for lr in better))]
     lost = [lr for lr, runs in result.rows.groupby("lr") if summary.learned_nothing(runs) == ["no QKNorm"]]
     if lost:
         sentences.append(say("qknorm.lost", rates=say.listing(f"{lr:g}" for lr in lost)))
+    if highest.notna().all():
+        sentences.append(say("qknorm.finding", lr=means["lr"].max(), **scores))
     if len(worse):
         sentences.append(say("qknorm.worse", rates=say.listing(f"{lr:g}" for lr in worse)))
     if diverged := int(means["diverged"].sum()):

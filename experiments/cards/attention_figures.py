@@ -25,7 +25,7 @@ def card_attention(result: Result, plotter: Plotter) -> Drawing | None:
         ax.set_xlabel(say("column.kv_heads"))
     for ax in axes if plotter.narrow else axes[:1]:
         ax.set_ylabel(say("card_attention.axis"))
-    axes[-1].legend(frameon=False)
+    axes[0 if plotter.narrow else -1].legend(frameon=False)  # on a phone, in the panel that is read first
     return Drawing(figure, times, say("card_attention.finding", **_quoted(times)))
 
 

@@ -23,10 +23,14 @@ def card_terms(result: Result, plotter: Plotter) -> Drawing | None:
     steps = with_gains(result)
     bases = {twin: model for model, twin in result.settings["twins"].items()}
     models = list(steps["model"].unique())
-    figure, axes = plotter.panels(2 * len(models), height=2.2, per_row=len(models))
+    sweeps = {"context": steps[steps["batch"] == 1]}
+    if not plotter.on_slide:
+        sweeps["batch"] = steps[steps["context"] == BATCH_CONTEXT]
+    elif bases:
+        models = [model for model in models if model in {*bases, *bases.values()}]
+    figure, axes = plotter.panels(len(sweeps) * len(models), height=2.2, per_row=len(models))
     if not (plotter.narrow or plotter.on_slide):
         figure.set_size_inches(PAGE)
-    sweeps = {"context": steps[steps["batch"] == 1], "batch": steps[steps["context"] == BATCH_CONTEXT]}
     for row, (along, sweep) in enumerate(sweeps.items()):
         for ax, model in zip(axes[row * len(models) :], models, strict=False):
             _stack(ax, sweep[sweep["model"] == model], along)

@@ -19,6 +19,8 @@ from experiments.render.tables import Table
 from experiments.render.words import Words, number
 
 GPT2_PARTS = {"norm": "layernorm", "position": "learned", "ffn": "gelu", "attention": "mha", "qk_norm": "none"}
+IN_FINDINGS = ("cache_per_token", "per_token")
+ON_SLIDE = ("parameters", *IN_FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ def _has(result: Result, name: str, facts: dict[str, Any]) -> bool:
 @dataclass(frozen=True)
 class SideBySide:
     table: Table
+    on_slide: Table  # its main rows
     conditions: str  # the machine, and which numbers are measured
     findings: list[str]
     method: str  # of the split
@@ -98,7 +101,7 @@ def side_by_side(pair: Pair, five_parts: Result | None, say: Words) -> SideBySid
         head.append(say("quantity.ratio"))
     if factors:
         head += [say("five_parts.size"), say("five_parts.parts")]
-    rows = []
+    rows = {}
     for quantity in pair.quantities:
         row = [say(f"quantity.{quantity.name}"), *(quantity.cell(model, say) for model in names)]
         ratio = _ratio(pair, quantity.name)
@@ -107,17 +110,19 @@ def side_by_side(pair: Pair, five_parts: Result | None, say: Words) -> SideBySid
         if factors:
             parts = factors.get(quantity.name, Factor(math.nan))
             row += [times(ratio / parts.value), times(parts.value) + "*" * parts.is_noise]
-        rows.append(row)
+        rows[quantity.name] = row
+    table = Table(head, list(rows.values()))
+    on_slide = Table(head, [row for name, row in rows.items() if name in ON_SLIDE])
     contexts = {"memory": pair.memory_context, "time": pair.time_context}
     key = "five_parts.conditions" if pair.memory_context == pair.time_context else "five_parts.two_contexts"
     conditions = say(key, device=say.device(pair.device), dtype=pair.dtype, **contexts)
     if not factors:
-        return SideBySide(Table(head, rows), conditions, [], "")
+        return SideBySide(table, on_slide, conditions, [], "")
     old, new = names.values()
     method = [say("five_parts.method", old=old, new=new)]
     if any(factor.is_noise for factor in factors.values()):
         method.append(say("five_parts.noise"))
-    return SideBySide(Table(head, rows), conditions, _findings(pair, factors, old, new, say), say.sentences(*method))
+    return SideBySide(table, on_slide, conditions, _findings(pair, factors, old, new, say), say.sentences(*method))
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,7 @@ def _factors_of_parts(result: Result, dtype: str) -> dict[str, Factor]:
 
 def _findings(pair: Pair, factors: dict[str, Factor], old: str, new: str, say: Words) -> list[str]:
     found = []
-    for name in ("cache_per_token", "per_token"):
+    for name in IN_FINDINGS:
         ratio, parts = _ratio(pair, name), factors.get(name, Factor(math.nan))
         if math.isnan(ratio / parts.value):
             continue

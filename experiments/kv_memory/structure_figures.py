@@ -73,8 +73,8 @@ def _in_rows(models: dict[str, Any], plotter: Plotter) -> Figure:
         ax.add_patch(Rectangle((1.85, row + 0.24), 8.55, 0.68, fill=False, edgecolor=GREY, linestyle="--"))
         ax.text(10.4, row + 0.13, say("architecture.layers", layers=cfg["n_layers"]), ha="right", va="center")
         ax.annotate("", (10.6, y), (1, y), arrowprops={"arrowstyle": "->", "color": INK})
-        boxes = _boxes(facts, say)
-        names = [text.partition("\n")[0].replace(" + ", "\n+ ") for text, _ in boxes[1:5]]
+        norm, attention, ffn = _part_names(cfg, say)
+        names = [norm, "\n+ ".join(attention), norm, ffn]
         has_table = cfg["position"] == "learned"
         embedding = say.term("embedding") + (f"\n+ {say('architecture.table')}" if has_table else "")
         for text, x in zip([embedding, *names], (0.85, 2.85, 5.0, 7.15, 9.3), strict=True):
@@ -97,12 +97,7 @@ def _box_look(colour: str, is_slot: bool) -> dict[str, Any]:
 def _boxes(facts: dict[str, Any], say: Words) -> list[tuple[str, bool]]:
     """From the top down: each box's text, and whether it is one of the five slots."""
     cfg = facts["config"]
-    part = {slot: _pattern_text(cfg[slot], say) for slot in ("norm", "position", "attention", "ffn")}
-    extras = []
-    if cfg["qk_norm"] != "none":
-        extras.append("QKNorm")
-    if cfg["position"] not in ("learned", "none"):
-        extras.append(part["position"])
+    norm, attention, ffn = _part_names(cfg, say)
     heads = say("architecture.heads", **cfg, kv_heads=facts["kv_heads"])
     if not cache_sizes.follows_formula(facts):  # no one number of heads describes it
         heads = say("architecture.cache", cache=cache_sizes.in_words(cache_sizes.terms_of(facts), say))
@@ -111,13 +106,23 @@ def _boxes(facts: dict[str, Any], say: Words) -> list[tuple[str, bool]]:
         (embedding + "\n" + say("architecture.positions", **cfg), True)
         if cfg["position"] == "learned"
         else (embedding, False),
-        (part["norm"], True),
-        (" + ".join([part["attention"], *extras]) + "\n" + heads, True),
-        (part["norm"], True),
-        (f"{part['ffn']}\n{cfg['emb_dim']:,} → {cfg['hidden_dim']:,} → {cfg['emb_dim']:,}", True),
-        (part["norm"], True),
+        (norm, True),
+        (" + ".join(attention) + "\n" + heads, True),
+        (norm, True),
+        (f"{ffn}\n{cfg['emb_dim']:,} → {cfg['hidden_dim']:,} → {cfg['emb_dim']:,}", True),
+        (norm, True),
         (say("architecture.tied" if cfg["tie_embeddings"] else "architecture.untied"), False),
     ]
+
+
+def _part_names(cfg: dict[str, Any], say: Words) -> tuple[str, list[str], str]:
+    """The norm, the attention with the parts that work inside it, and the FFN."""
+    attention = [_pattern_text(cfg["attention"], say)]
+    if cfg["qk_norm"] != "none":
+        attention.append("QKNorm")
+    if cfg["position"] not in ("learned", "none"):
+        attention.append(_pattern_text(cfg["position"], say))
+    return _pattern_text(cfg["norm"], say), attention, _pattern_text(cfg["ffn"], say)
 
 
 def _pattern_text(pattern: str, say: Words) -> str:
@@ -144,8 +149,9 @@ def _diagram(ax: Axes, boxes: list[tuple[str, bool]], layers: int, colour: str) 
 def parameters(result: Result, plotter: Plotter) -> Drawing:
     counts = pd.DataFrame({name: facts["parameters"] for name, facts in result.meta["settings"]["models"].items()})
     counts = counts[counts.sum(axis=1) > 0]
+    shown = counts[pair(result)] if plotter.on_slide else counts
     figure, (ax,) = plotter.panels(height=2 + counts.size / 5)
-    plotter.legend(figure, plotter.bars_by_model(ax, counts / 1e6))
+    plotter.legend(figure, plotter.bars_by_model(ax, shown / 1e6))
     ax.set_xlabel(plotter.say("parameters.axis"))
     shares = counts / counts.sum()
     data = counts.assign(least_share=shares.min(axis="columns"), most_share=shares.max(axis="columns"))

@@ -110,10 +110,11 @@ def step_shares(result: Result, plotter: Plotter) -> Drawing | None:
         return None
     times = table.pivot_table("ms", "variant", "model", sort=False)
     shares = 100 * times / times.sum()
-    figure, (ax,) = plotter.panels(height=2 + shares.size / 5)
-    plotter.legend(figure, plotter.bars_by_model(ax, shares, lambda share: f"{share:.0f}%"))
-    ax.set_xlabel(plotter.say("step_shares.axis", context=int(table["context"].max())))
     name = times.sum().idxmax()
+    shown = shares[[name]] if plotter.on_slide else shares
+    figure, (ax,) = plotter.panels(height=2 + shares.size / 5)
+    plotter.legend(figure, plotter.bars_by_model(ax, shown, lambda share: f"{share:.0f}%"))
+    ax.set_xlabel(plotter.say("step_shares.axis", context=int(table["context"].max())))
     groups = shares[name].groupby(SHARE_GROUPS).sum().to_dict()
     finding = plotter.say("step_shares.finding", model=plotter.name(name), **groups)
     data = table[["model", "variant", "context", *TIMES]].assign(group=table["variant"].map(SHARE_GROUPS))

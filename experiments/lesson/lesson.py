@@ -202,14 +202,17 @@ class Lesson:
         if pair is None:
             raise NotRun("five_parts")
         found = side_by_side(pair, self.saved.five_parts(), self.say)
+        if found.method:
+            yield Item("note", markdown_text(found.method))
         yield Item(
             "table",
             prose.markdown_table(found.table),
+            value=found.on_slide,
             label=self.say("label.times", device=self.say.device(pair.device)),
         )
         if found.findings:
             yield Item("text", markdown_text(self.say.sentences(*found.findings)))
-        yield Item("note", markdown_text(self.say.sentences(found.conditions, found.method)))
+        yield Item("note", markdown_text(found.conditions))
 
     def _figure(self, name: str) -> Iterator[Item]:
         if figure := exhibits.figure(all_charts()[name], self):

@@ -21,7 +21,9 @@ def peers(result: Result, plotter: Plotter) -> Drawing | None:
     matches = ratios["ours"] + " / " + engines + " " + widths
     labels = list(matches.unique())
     models = list(ratios["model"].unique())
-    cells = list(ratios.groupby(["phase", "context", "batch"], sort=False))
+    is_one_row = (ratios["phase"] == "decode") & (ratios["batch"] == 1)
+    shown = ratios[is_one_row] if plotter.on_slide and is_one_row.any() else ratios
+    cells = list(shown.groupby(["phase", "context", "batch"], sort=False))
     figure, axes = plotter.panels(len(cells), height=1.2 + 0.5 * len(labels), share_y=True, per_row=4)
     for ax, ((phase, context, batch), cell) in zip(axes, cells, strict=True):
         for name, own in cell.groupby("model", sort=False):
@@ -42,7 +44,6 @@ def peers(result: Result, plotter: Plotter) -> Drawing | None:
     if isinstance(result, Shipped):
         sentences.append(say("peers.borrowed", device=result.meta["machine"]["device"]))
     same_width = ~ratios["lossy"] | (engines != "transformers")
-    is_one_row = (ratios["phase"] == "decode") & (ratios["batch"] == 1)
     typical = ratios[same_width & is_one_row].groupby(engines, sort=False)["mid"].median()
     if len(typical):
         multiples = [say("peers.multiple", peer=engine, times=number(times)) for engine, times in typical.items()]

@@ -60,8 +60,11 @@ def copying_heads(result: Result, plotter: Plotter) -> Drawing | None:
     if scores.empty:
         return None
     scores = scores.astype({"layer": int, "head": int})
-    figure, axes = plotter.panels(scores["model"].nunique(), height=5.2)
-    for ax, (model, own) in zip(axes, scores.groupby("model", sort=False), strict=True):
+    by_model = list(scores.groupby("model", sort=False))
+    if plotter.on_slide:  # the finding's model alone
+        by_model = by_model[:1]
+    figure, axes = plotter.panels(len(by_model), height=5.2)
+    for ax, (model, own) in zip(axes, by_model, strict=True):
         _draw_heads(ax, own)
         ax.set(title=plotter.name(str(model)), xlabel=say("insides.head"), ylabel=say("insides.layer"))
     legend = {say(f"copying_heads.{kind}"): Patch(color=colour) for kind, colour in HEAD_COLOURS.items()}
@@ -151,14 +154,10 @@ def gates(result: Result, plotter: Plotter) -> Drawing | None:
     if rows.empty:
         return None
     overall = rows[rows["layer"].isna()]
-    figure, (spread, shares) = plotter.panels(2)
-    for model, own in result.tables["gates"].groupby("model", sort=False):
-        spread.plot(own["h"], own["share"], color=plotter.colour(str(model)), drawstyle="steps-mid")
-    spread.axvspan(0, result.tables["gates"]["h"].max(), color=GREY, alpha=0.12, linewidth=0)
-    spread.text(0.75, 0.95, say("gates.is_open"), transform=spread.transAxes, ha="center", va="top")
-    spread.set(xlabel=say("gates.h"), ylabel=say("gates.units"), ylim=(0, None))
-    spread.margins(x=0)
-    spread.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    figure, axes = plotter.panels(1 if plotter.on_slide else 2)
+    if not plotter.on_slide:
+        _draw_spread(axes[0], result.tables["gates"], plotter)
+    shares = axes[-1]
     table = overall.pivot_table("value", "quantity", "model", sort=False)
     bars = plotter.bars_by_model(shares, table.rename(index=lambda name: say(f"gates.{name}")), "{:.0%}".format)
     shares.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
@@ -171,6 +170,17 @@ def gates(result: Result, plotter: Plotter) -> Drawing | None:
     histogram = result.tables["gates"][["model", "h", "share"]].rename(columns={"share": "value"})
     data = pd.concat([overall[["model", "quantity", "value", "low", "high"]], histogram.assign(quantity="units")])
     return Drawing(figure, data, finding)
+
+
+def _draw_spread(ax: Axes, histogram: pd.DataFrame, plotter: Plotter) -> None:
+    say = plotter.say
+    for model, own in histogram.groupby("model", sort=False):
+        ax.plot(own["h"], own["share"], color=plotter.colour(str(model)), drawstyle="steps-mid")
+    ax.axvspan(0, histogram["h"].max(), color=GREY, alpha=0.12, linewidth=0)
+    ax.text(0.75, 0.95, say("gates.is_open"), transform=ax.transAxes, ha="center", va="top")
+    ax.set(xlabel=say("gates.h"), ylabel=say("gates.units"), ylim=(0, None))
+    ax.margins(x=0)
+    ax.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
 
 
 def _values(result: Result, study: str) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """A chart drawn again for a slide, at the size that it has there. So a point of its text is a point on the wall."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ def draw(chart: Chart, result: Result | None, language: str, models: Sequence[st
         drawing = gallery.draw(chart, result, Plotter(language, models, on_slide=True))
         if drawing:
             _enlarge(drawing.figure)
+            _break_long_labels(drawing.figure)
     return drawing
 
 
@@ -69,3 +71,21 @@ def _enlarge(figure: Figure) -> None:
         line.set(linewidth=BOLDER * line.get_linewidth(), markersize=BOLDER * line.get_markersize())
     for lines in figure.findobj(LineCollection):
         lines.set_linewidth((BOLDER * np.asarray(lines.get_linewidth())).tolist())
+
+
+def _break_long_labels(figure: Figure) -> None:
+    """An axis' label that is now longer than its axis takes two lines."""
+    figure.draw_without_rendering()
+    for ax in figure.axes:
+        for label, room in ((ax.xaxis.label, ax.bbox.width), (ax.yaxis.label, ax.bbox.height)):
+            if max(label.get_window_extent().size) > room:
+                label.set_text(_in_two_lines(label.get_text()))
+
+
+def _in_two_lines(text: str) -> str:
+    """Broken at the space, or before the Chinese bracket, that is nearest to its middle."""
+    places = [found.start() for found in re.finditer("[ （]", text)]
+    if not places:
+        return text
+    place = min(places, key=lambda place: abs(place - len(text) / 2))
+    return f"{text[:place]}\n{text[place:].lstrip()}"

@@ -50,6 +50,11 @@ class Words:
         *others, last = items
         return self("join.last", others=self.listing(others), last=last) if others else last
 
+    def subject(self, items: Iterable[str]) -> str:
+        """A series that more words follow. Chinese has a space there only after a Latin letter or a digit."""
+        series = self.series(items)
+        return f"{series} " if self.language == "zh" and series[-1].isascii() else series
+
     def clauses(self, items: Iterable[str]) -> str:
         return self("join.clauses").join(items) or self("join.nothing")
 

@@ -31,7 +31,8 @@ def uptraining(result: Result, plotter: Plotter) -> Drawing | None:
             ax.fill_between(own["tokens"], *ends, color=look["color"], alpha=0.15, linewidth=0)
     for ax in (absolute, relative):
         log_axis(ax, "y")
-        ax.set_xticks(rows["tokens"].unique())
+        ticks = rows["tokens"].unique()
+        ax.set_xticks([ticks.min(), ticks.max()] if plotter.on_slide else ticks)
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         ax.set_xlabel(say("uptraining.tokens"))
     absolute.set_title(say("uptraining.absolute", model=model, keep=result.settings["keep"]))

@@ -133,7 +133,7 @@ def _pieces(lesson: Lesson, item: Item, is_explained: bool) -> Iterator[Piece]:
     elif item.kind in ("code", "math"):
         yield value
     elif item.kind == "table":
-        yield prose.table(item.text)
+        yield value or prose.table(item.text)
     elif item.kind == "route":
         if not lesson.key_points():
             yield from (Paragraph(chapter.title, is_bullet=True) for chapter in lesson.chapters)

@@ -26,6 +26,8 @@ IN_THE_LESSON = [
     for block in course_file.labs_own(name, "en").lesson
     if block.kind == "figure"
 ]
+# A course may ask for a slide of the evidence page's figures too.
+OF_THE_EVIDENCE = [name for name in all_charts() if name not in (*IN_THE_LESSON, *outline.FIGURES_LEFT_OUT)]
 each_deck = pytest.mark.parametrize("deck", ["slides.pptx", "slides.zh.pptx"])
 
 
@@ -59,13 +61,15 @@ def collisions(boxes):
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
-@pytest.mark.parametrize("name", IN_THE_LESSON)
+@pytest.mark.parametrize(
+    "name", [*IN_THE_LESSON, *(pytest.param(name, marks=pytest.mark.slow) for name in OF_THE_EVIDENCE)]
+)
 def test_a_charts_text_is_large_inside_its_picture_and_clear_of_other_text(saved, name, language):  # noqa: F811
     if language == "zh" and not gallery.cjk_font():
         pytest.skip("needs a Chinese font")
     chart = all_charts()[name]
     result = saved.to_draw(chart)
-    figure = slide_picture.draw(chart, result, language, gallery.model_names([result])).figure
+    figure = slide_picture.draw(chart, result, language, gallery.model_names([result, *saved.compared])).figure
     with slide_picture.styled():
         texts = drawn_texts(figure)
     assert figure.get_figwidth() * 72 == pytest.approx(theme.BODY.width)

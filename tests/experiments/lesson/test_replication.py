@@ -110,6 +110,10 @@ def test_the_chapter_and_the_claim_follow_both(first, second, key, claim, takeaw
         say = Words(language)
         assert say(f"replication.{takeaway}") in text_of("swiglu", "takeaway", saved, language)
         assert say(f"agreement.{key}") in claims.swiglu_wins(saved, say)[1]
+    told = training.forest.draw(saved.to_draw(training.forest), Plotter("en", [])).finding
+    assert ("Only once did SwiGLU lower" in told) == (takeaway == "once_better")
+    assert ("Only once did SwiGLU raise" in told) == (takeaway == "once_worse")
+    assert ("not confirmed" in told) == takeaway.startswith("once")
 
 
 def test_the_confirmed_effects_are_told_first_and_the_unresolved_last():
@@ -176,7 +180,7 @@ def test_the_forest_shows_both_and_the_lesson_says_where_both_come_from(language
     squares = [line.get_xydata() for line in drawing.figure.axes[0].lines if line.get_marker() == "s"]
     assert squares[STEPS.index("GQA")][0] == pytest.approx([0.3, STEPS.index("GQA")], abs=0.2)
     for name, key in (("RoPE", "both_better"), ("GQA", "opposite")):
-        assert say(f"agreement_of.{key}", changes=name) in drawing.finding
+        assert say(f"agreement_of.{key}", changes=say.subject([name])) in drawing.finding
     assert list(drawing.data.query("reference == 'GPT-2'")["variant"]) == ["RMSNorm", "all the steps", "control"]
     assert language == "en" or not untranslated(drawing.data, "forest")
 

@@ -236,5 +236,6 @@ def test_the_lesson_its_slide_and_the_evidence_show_one_table(folder):
     }
     early = list(pptx.Presentation(folder / "slides.pptx").slides)[:5]
     tables = [shape.table for slide in early for shape in slide.shapes if shape.has_table]
-    assert [shown.head, *shown.rows] in [[[cell.text for cell in row.cells] for row in own.rows] for own in tables]
+    main_rows = [row for row in shown.rows if row[0] in ("parameters", "cache per token", "time per token")]
+    assert [shown.head, *main_rows] in [[[cell.text for cell in row.cells] for row in own.rows] for own in tables]
     assert results.load(folder, "latency").meta["machine"]["device"] in (folder / "index.md").read_text("utf-8")
