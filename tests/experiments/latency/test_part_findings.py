@@ -51,7 +51,8 @@ def test_fewer_bits_are_told_by_the_best_speed_and_the_worst_loss(reference):
     put(result, "variant == 'int4_weights' and model == model.min()", "perplexity", 150)
     found = said(text.lossy, result)
     assert (found["lossy.finding"][0]["variant"], found["lossy.finding"][0]["times"]) == ("int8 KV", "4")
-    assert {own["variant"]: own["change"] for own in found["lossy.change"] if own["change"]} == {"int4 weights": 50}
+    costs = {bits: found[f"lossy.{bits}"][0]["change"] for bits in ("int8", "int4", "Q4_0")}
+    assert costs == {"int8": 0, "int4": 50, "Q4_0": 0}
 
 
 def test_the_text_is_named_that_is_predicted_best_or_cut_most_differently(reference):
