@@ -90,24 +90,23 @@ def _two_forests(ladder: Result, plotter: Plotter) -> Drawing:
     data = pd.concat(
         [
             _with_costs(first, ladder).assign(experiment="ladder"),
-            second.drop(columns=["role", "agreement"]).assign(experiment="replication"),
+            second.drop(columns=["role", "agreement", "outcome"]).assign(experiment="replication"),
         ],
         ignore_index=True,
     )
     data.insert(0, "experiment", data.pop("experiment"))
     data["agreement"] = [labels.get(name) for name in [*first_rows, *_row_names(second)]]
-    sentences = [_by_outcome(agreements, pd.concat([first, second]), say), *_total_and_control(first, say)]
+    sentences = [_by_outcome(second, say), *_total_and_control(first, say)]
     if _control_differs(second):
         sentences.append(say("replication.false_alarm"))
     return Drawing(figure, data, say.sentences(*sentences))
 
 
-def _by_outcome(agreements: pd.Series, effects: pd.DataFrame, say: Words) -> str:
+def _by_outcome(second: pd.DataFrame, say: Words) -> str:
     """A sentence for each outcome, with the changes that had it. An effect that was seen once gets its direction."""
-    resolved = effects[(effects["role"] == VARIANT) & effects["verdict"].isin(replication.RESOLVED)]
-    directions = resolved.groupby("variant")["verdict"].first()
-    seen_once = agreements.isin(["first_only", "second_only"])
-    outcomes = agreements.mask(seen_once, directions.map("once_{}".format))
+    changes = second.set_index("variant")
+    seen_once = changes["agreement"].isin(["first_only", "second_only"])
+    outcomes = changes["outcome"].where(seen_once, changes["agreement"])
     sentences = []
     for outcome in OUTCOMES:
         if names := [_as_made(name, say) for name in outcomes.index[outcomes == outcome]]:

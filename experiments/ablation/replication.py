@@ -76,10 +76,11 @@ def findings(result: Result, other: Result | None) -> dict[str, Finding]:
 
 
 def joined(ladder: Result, other: Result) -> Result:
-    """The ladder with one more table, for its figure: the other's effects, and whether each agrees."""
-    agreements = {name: found.agreement for name, found in findings(ladder, other).items()}
+    """The ladder with one more table, for its figure: the other's effects, with each one's agreement and outcome."""
+    found = findings(ladder, other)
     table = effects(other)
-    table["agreement"] = table["variant"].map(agreements)
+    table["agreement"] = table["variant"].map({name: own.agreement for name, own in found.items()})
+    table["outcome"] = table["variant"].map({name: own.outcome for name, own in found.items()})
     return replace(ladder, tables={**ladder.tables, "replication": table})
 
 

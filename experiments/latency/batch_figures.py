@@ -64,7 +64,7 @@ def _batch_gain(timed: pd.DataFrame, plotter: Plotter) -> str:
     small = timed.loc[timed["model"] == model, "batch"].min()
     large = own["batch"].mode().max()
     rows = own[own["batch"] == large].sort_values("context").to_dict("records")
-    ends = rows[:1] + rows[1:][-1:]  # the shortest context, and the longest
+    ends = [rows[0], rows[-1]] if len(rows) > 1 else rows  # the shortest context, and the longest
     gains = say.clauses(say("batching.gain", times=number(row["speed_up"]), context=row["context"]) for row in ends)
     finding = say("batching.finding", model=plotter.name(model), small=small, large=large, gains=gains)
     return say.sentences(finding, say("batching.fades") if ends[-1]["speed_up"] < ends[0]["speed_up"] else "")
